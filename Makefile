@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: build demo test lint sim bench
+.PHONY: build demo unit test lint sim bench
 
 build:
 	go build -o bin/ ./cmd/pillion
@@ -9,15 +9,19 @@ demo: build
 	scripts/tools.sh demo
 	scripts/demo.sh
 
+# The tests that need only Go, git and a shell. Every other test calls rig.NeedsTools, which -short leaves out.
+unit:
+	go test -short ./...
+
 # The race detector watches each package's own tests, and the binary in the end-to-end tests.
 # The exceptions measure memory or build their own binaries.
 GO_TEST = go test -count=1 -timeout 60m
-UNRACED = ./internal/e2e/faults ./internal/e2e/shipping
+UNRACED = ./internal/test/e2e/faults ./internal/test/e2e/shipping
 test: build
 	scripts/tools.sh test
 	go build -race -o .tools/e2e/race/ ./cmd/pillion
-	$(GO_TEST) -race $$(go list ./... | grep -v /internal/e2e)
-	PILLION_TEST_BINARY=$(CURDIR)/.tools/e2e/race/pillion $(GO_TEST) $$(go list ./internal/e2e/... | grep -v $(UNRACED:.%=-e %))
+	$(GO_TEST) -race $$(go list ./... | grep -v /internal/test/e2e)
+	PILLION_TEST_BINARY=$(CURDIR)/.tools/e2e/race/pillion $(GO_TEST) $$(go list ./internal/test/e2e/... | grep -v $(UNRACED:.%=-e %))
 	PILLION_TEST_BINARY=$(CURDIR)/bin/pillion $(GO_TEST) $(UNRACED)
 
 lint:
@@ -26,10 +30,10 @@ lint:
 	.tools/bin/golangci-lint run ./...
 
 sim:
-	go test ./internal/sim -run TestSchedules -schedules 100000 -timeout 0 -v
+	go test ./internal/test/sim -run TestSchedules -schedules 100000 -timeout 0 -v
 
 # Some rows only: make bench ROWS=Goals/tofu-push. Small sizes: make bench FLAGS=-quick.
 ROWS ?= .
 bench:
 	scripts/tools.sh bench
-	go test ./internal/bench -run '^$$' -timeout 0 -bench '$(ROWS)' $(FLAGS)
+	go test ./internal/test/bench -run '^$$' -timeout 0 -bench '$(ROWS)' $(FLAGS)

@@ -9,13 +9,19 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"slices"
 	"sync"
+	"sync/atomic"
 
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/identity"
-	"github.com/pillion-iac/pillion/broker/secrets"
-	"github.com/pillion-iac/pillion/broker/state"
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/ci"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/identity"
+	"github.com/pillion-iac/pillion/internal/broker/secrets"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/debuglog"
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -25,111 +31,125 @@ type Options struct {
 	Environment string
 	// As is the access that was asked for, if any, and Need the least that the command works with.
 	As, Need config.Access
-	// Catalog builds the providers for one set of logins.
-	Catalog func(providers.Settings) providers.Catalog
+	// Providers builds the providers for one set of logins.
+	Providers func(providers.Settings) providers.Catalog
+	CI        ci.Systems
+	Formats   []Format
 	// Identities are the private halves of recovery keys, if a person passed them.
 	Identities []envelope.Key
-	// Warn tells the user something. It may be called from any goroutine.
-	Warn func(format string, args ...any)
+	// Say tells the user something. It may be called from any goroutine.
+	Say func(text string)
+	// Explain spells an error for the user, with its next step.
+	Explain func(error) string
 }
 
 // A Session is one caller's access to one environment. It is safe for concurrent use.
 type Session struct {
 	File *config.File
 	// Config is the environment with the overrides of the rule that matched.
-	Config *config.Environment
-	Grant  *identity.Grant
-	Warn   func(format string, args ...any)
+	Config  *config.Environment
+	Grant   *identity.Grant
+	Explain func(error) string
 	// Catalog serves the child and the secrets, and StateCatalog the store and the keys.
 	Catalog, StateCatalog providers.Catalog
-
-	// Place returns the environment's stores and keys, having asked no service.
-	Place func() (*Place, error)
-	// State opens the environment's state, once.
-	State func() (*state.Environment, error)
-	// Secrets reads the configured secrets, once.
+	// Storage returns the environment's stores and keys, having asked no service.
+	Storage func() (*Storage, error)
+	// Engine opens the environment's state, and Secrets reads the configured secrets.
+	// Each is tried once, since a session that cannot have them ends.
+	Engine  func() (*state.Engine, error)
 	Secrets func() ([]secrets.Secret, error)
 
-	ctx        context.Context
-	cancel     context.CancelFunc
-	identities []envelope.Key
-	logins     []providers.Login
+	opts   Options
+	ctx    context.Context
+	cancel context.CancelFunc
+	logins []providers.Login
+	opened atomic.Pointer[state.Engine]
+	// others holds the environments under `reads` that have been opened.
+	others parallel.Cache[string, *state.Engine]
 
 	mu      sync.Mutex
 	closers []io.Closer
-	opened  *state.Environment
-	others  map[string]func() (*state.Environment, error)
 }
 
 // Open proves who the caller is and what they may do. Ctx bounds that, and later the opening of state and secrets.
 func Open(ctx context.Context, opts Options) (*Session, error) {
+	defer debuglog.Step("open the session", "environment", opts.Environment)()
 	env, err := opts.File.Environment(opts.Environment)
 	if err != nil {
 		return nil, err
 	}
-	grant, err := identity.Authorize(ctx, opts.File, env, opts.As, opts.Need)
+	grant, err := identity.Authorize(ctx, identity.Request{File: opts.File, Environment: env, As: opts.As, Need: opts.Need, CI: opts.CI})
 	if err != nil {
 		return nil, err
 	}
-	s := &Session{
-		File: opts.File, Config: env.For(grant.Rule), Grant: grant, Warn: opts.Warn,
-		identities: opts.Identities, others: map[string]func() (*state.Environment, error){},
-	}
+	s := &Session{File: opts.File, Config: env.For(&grant.Rule), Grant: grant, Explain: opts.Explain, opts: opts}
 	s.ctx, s.cancel = context.WithCancel(ctx)
 	settings := providers.Settings{
-		Logins: s.Config.Logins, Tokens: grant.Tokens, Dir: opts.File.Dir, Warn: opts.Warn,
+		Logins: s.Config.Logins, Tokens: grant.Tokens, Dir: opts.File.Dir, Warn: s.Warn,
 		SessionName: "pillion-" + env.Name + "-" + grant.Who.Actor,
 	}
-	s.Catalog = opts.Catalog(settings)
-	s.Catalog.Secrets[storedScheme] = providers.ReadEach(s.readStoredSecret)
+	s.Catalog = opts.Providers(settings)
+	s.Catalog.Add(providers.Catalog{Secrets: map[string]providers.SecretSource{storedScheme: providers.ReadEach(s.readStoredSecret)}})
 	s.StateCatalog, s.logins = s.Catalog, s.Catalog.Logins
-	if s.Config.StateLogin != nil {
-		settings.Logins = config.MergeLogins(s.Config.Logins, *s.Config.StateLogin)
-		s.StateCatalog = opts.Catalog(settings)
-		s.logins = append(s.StateCatalog.Logins, s.logins...)
+	if len(s.Config.StateLogin) > 0 {
+		settings.Logins = s.Config.Logins.With(s.Config.StateLogin)
+		s.StateCatalog = opts.Providers(settings)
+		s.logins = slices.Concat(s.StateCatalog.Logins, s.logins)
 	}
-	s.Place = sync.OnceValues(func() (*Place, error) { return s.placeOf(s.Config) })
-	s.State = sync.OnceValues(s.openState)
+	s.Storage = sync.OnceValues(func() (*Storage, error) { return s.storageOf(s.Config) })
+	s.Engine = sync.OnceValues(s.openEngine)
 	s.Secrets = sync.OnceValues(func() ([]secrets.Secret, error) { return secrets.Resolve(s.ctx, s.Catalog, s.Config.Secrets) })
 	return s, nil
 }
 
+// Sprintf is fmt.Sprintf, except that each error is spelled with its next step.
+func (s *Session) Sprintf(format string, args ...any) string {
+	args = slices.Clone(args)
+	for i, arg := range args {
+		if err, ok := arg.(error); ok {
+			args[i] = s.Explain(err)
+		}
+	}
+	return fmt.Sprintf(format, args...)
+}
+
+func (s *Session) Warn(format string, args ...any) { s.opts.Say(s.Sprintf(format, args...)) }
+
 // Login makes the first exchange of each of the child's logins, side by side.
 func (s *Session) Login(ctx context.Context) error {
+	defer debuglog.Step("log in")()
 	return eachLogin(ctx, s.Catalog.Logins, providers.Login.Open)
 }
 
 func eachLogin(ctx context.Context, logins []providers.Login, do func(providers.Login, context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
 	defer cancel()
-	errs := make([]error, len(logins))
-	providers.Each(len(logins), func(i int) {
-		if err := do(logins[i], ctx); err != nil {
-			errs[i] = fmt.Errorf("%s: %w", logins[i].Name(), err)
+	return errors.Join(parallel.Map(logins, func(login providers.Login) error {
+		if err := do(login, ctx); err != nil {
+			return fmt.Errorf("%s: %w", login.Name(), err)
 		}
-	})
-	return errors.Join(errs...)
+		return nil
+	})...)
 }
 
-// HasState reports whether the environment keeps state at all.
 func (s *Session) HasState() bool { return s.Config.State != "" }
 
-// SpoolDir is where writes that could not be stored are kept.
-func (s *Session) SpoolDir() string { return filepath.Join(s.File.Dir, ".pillion", "unsaved") }
+// SpoolDir is where, beside a configuration in dir, writes that could not be stored are kept.
+func SpoolDir(dir string) string { return filepath.Join(dir, files.OwnDir, "unsaved") }
 
 // Close finishes background work, and revokes the session's tokens and leases.
 func (s *Session) Close() {
+	defer debuglog.Step("close the session")()
 	s.cancel()
-	s.mu.Lock()
-	opened, closers := s.opened, s.closers
-	s.mu.Unlock()
-	if opened != nil {
-		opened.Wait()
+	if engine := s.opened.Load(); engine != nil {
+		engine.Wait()
 	}
 	if err := eachLogin(context.Background(), s.logins, providers.Login.Close); err != nil {
 		s.Warn("not everything could be revoked, so it lasts until it expires: %v", err)
 	}
-	for _, closer := range closers {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, closer := range s.closers {
 		_ = closer.Close()
 	}
 }

@@ -70,11 +70,13 @@ func ReadContent(r io.Reader) (*Content, error) {
 		slots <- struct{}{}
 		plain := buffers.Get().(*frameBuffer)
 		size, err := fill(r, plain[:])
+		more = err == nil
 		// An error that wraps io.EOF is a connection that broke, and not the end.
-		if more = err == nil; !more && err != io.EOF { //nolint:errorlint // see above
+		if !more && err != io.EOF { //nolint:errorlint // see above
 			return nil, err
 		}
-		if content.size += int64(size); content.size > MaxContentSize {
+		content.size += int64(size)
+		if content.size > MaxContentSize {
 			return nil, ErrTooLarge
 		}
 		if size == 0 && len(frames) > 0 {
@@ -109,7 +111,6 @@ func fill(r io.Reader, buffer []byte) (size int, err error) {
 // Size is the length of the plaintext.
 func (c *Content) Size() int64 { return c.size }
 
-// Bytes returns the whole plaintext.
 func (c *Content) Bytes() ([]byte, error) {
 	plain := make([]byte, 0, c.size+decodeSlack)
 	for _, f := range c.frames {
@@ -145,7 +146,8 @@ func (c *Content) WriteTo(w io.Writer) (written int64, err error) {
 			return written, next.err
 		}
 		n, err := w.Write(next.plain)
-		if written += int64(n); err != nil {
+		written += int64(n)
+		if err != nil {
 			return written, err
 		}
 		if i+len(lanes) < len(c.frames) {

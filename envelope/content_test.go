@@ -13,7 +13,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/genstate"
+	"github.com/pillion-iac/pillion/internal/test/genstate"
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 func TestRoundTripAtFrameBoundaries(t *testing.T) {
@@ -33,15 +34,15 @@ func TestRoundTripAtFrameBoundaries(t *testing.T) {
 		plain := sources[rapid.IntRange(0, len(sources)-1).Draw(t, "source")][:size]
 		var content *envelope.Content
 		if rapid.Bool().Draw(t, "streamed") {
-			content = must(envelope.ReadContent(iotest.DataErrReader(bytes.NewReader(plain))))
+			content = must.Get(envelope.ReadContent(iotest.DataErrReader(bytes.NewReader(plain))))
 		} else {
 			content = envelope.NewContent(plain)
 		}
-		sealed := must(key.Seal(aState, nil, content))
+		sealed := must.Get(key.Seal(aState, nil, content))
 		if _, frames := split(sealed); len(frames) != max(1, (size+mib-1)/mib) {
 			t.Fatalf("%d frames", len(frames))
 		}
-		opened := must(open(sealed, key))
+		opened := must.Get(open(sealed, key))
 		got, err := readers[rapid.IntRange(0, len(readers)-1).Draw(t, "reader")](opened)
 		if err != nil || !bytes.Equal(got, plain) || opened.Size() != int64(size) {
 			t.Fatalf("got %d bytes, size %d, error %v", len(got), opened.Size(), err)
@@ -55,7 +56,7 @@ func TestHeaderRoundTrip(t *testing.T) {
 		context := aState
 		context.Name, context.Version = rapid.String().Draw(t, "name"), rapid.String().Draw(t, "version")
 		meta := rapid.MapOfN(rapid.String(), rapid.String(), 0, 8).Draw(t, "meta")
-		object := must(envelope.Parse(must(key.Seal(context, meta, envelope.NewContent(nil)))))
+		object := must.Get(envelope.Parse(must.Get(key.Seal(context, meta, envelope.NewContent(nil)))))
 		if _, err := object.Open(key); err != nil || object.Context != context || !maps.Equal(object.Meta, meta) {
 			t.Fatalf("got %+v, error %v", object.Header, err)
 		}
@@ -63,7 +64,7 @@ func TestHeaderRoundTrip(t *testing.T) {
 }
 
 func TestZeroContentIsEmpty(t *testing.T) {
-	got, err := openAlone(must(newDataKey(keyA).Seal(aState, nil, &envelope.Content{})), keyA)
+	got, err := openAlone(must.Get(newDataKey(keyA).Seal(aState, nil, &envelope.Content{})), keyA)
 	if err != nil || len(got) != 0 {
 		t.Fatalf("got %q, error %v", got, err)
 	}
@@ -72,13 +73,13 @@ func TestZeroContentIsEmpty(t *testing.T) {
 func TestOpenedContentSealsAgain(t *testing.T) {
 	first, second := newDataKey(keyA), newDataKey(keyB)
 	plain := genstate.Bytes(2*mib, 1)
-	content := must(open(seal(first, plain), first))
-	once, twice := must(second.Seal(aState, nil, content)), must(second.Seal(aState, nil, content))
-	if bytes.Equal(must(envelope.Parse(once)).Salt, must(envelope.Parse(twice)).Salt) {
+	content := must.Get(open(seal(first, plain), first))
+	once, twice := must.Get(second.Seal(aState, nil, content)), must.Get(second.Seal(aState, nil, content))
+	if bytes.Equal(must.Get(envelope.Parse(once)).Salt, must.Get(envelope.Parse(twice)).Salt) {
 		t.Error("two objects share a salt")
 	}
 	for _, sealed := range [][]byte{once, twice} {
-		if !bytes.Equal(must(openAlone(sealed, keyB)), plain) {
+		if !bytes.Equal(must.Get(openAlone(sealed, keyB)), plain) {
 			t.Error("the content changed")
 		}
 	}
@@ -115,16 +116,14 @@ func TestWriteToStopsWithItsWriter(t *testing.T) {
 
 func TestSealerTravelsAsJSON(t *testing.T) {
 	key := newDataKey(keyA)
-	text := must(json.Marshal(must(key.Sealer(aState, map[string]string{"lock": "l1"}))))
+	text := must.Get(json.Marshal(must.Get(key.Sealer(aState, map[string]string{"lock": "l1"}))))
 	var sealer envelope.Sealer
-	if err := json.Unmarshal(text, &sealer); err != nil {
-		t.Fatal(err)
-	}
-	sealed := must(sealer.Seal(envelope.NewContent([]byte("errored state"))))
-	if got := must(openAlone(sealed, keyA)); string(got) != "errored state" || must(envelope.Parse(sealed)).Meta["lock"] != "l1" {
+	must.Do(t, json.Unmarshal(text, &sealer))
+	sealed := must.Get(sealer.Seal(envelope.NewContent([]byte("errored state"))))
+	if got := must.Get(openAlone(sealed, keyA)); string(got) != "errored state" || must.Get(envelope.Parse(sealed)).Meta["lock"] != "l1" {
 		t.Errorf("got %q", got)
 	}
-	if bytes.Equal(sealer.Key, key.Secret) || bytes.Equal(sealer.Key, must(key.Sealer(aState, nil)).Key) {
+	if bytes.Equal(sealer.Key, key.Secret) || bytes.Equal(sealer.Key, must.Get(key.Sealer(aState, nil)).Key) {
 		t.Error("the sealer's key opens other objects")
 	}
 	for _, broken := range []envelope.Sealer{{}, {Head: sealer.Head, Key: sealer.Key[:16]}, {Key: sealer.Key}} {
@@ -139,14 +138,14 @@ func BenchmarkState(b *testing.B) {
 	b.Run("seal", func(b *testing.B) {
 		b.SetBytes(int64(len(plain)))
 		for b.Loop() {
-			must(key.Seal(aState, nil, must(envelope.ReadContent(bytes.NewReader(plain)))))
+			must.Get(key.Seal(aState, nil, must.Get(envelope.ReadContent(bytes.NewReader(plain)))))
 		}
 	})
 	b.Run("open", func(b *testing.B) {
 		sealed := seal(key, plain)
 		b.SetBytes(int64(len(plain)))
 		for b.Loop() {
-			must(must(open(sealed, key)).WriteTo(io.Discard))
+			must.Get(must.Get(open(sealed, key)).WriteTo(io.Discard))
 		}
 		b.ReportMetric(float64(len(plain))/float64(len(sealed)), "times-smaller")
 	})

@@ -14,6 +14,31 @@ import (
 	"sync"
 )
 
+// A Key wraps data keys with a key that it does not reveal. It is safe for
+// concurrent use. Building one does no I/O; the first call does.
+type Key interface {
+	// ID is the key's URL as configured, without secrets and without settings
+	// that differ between machines. It is stored in every header.
+	ID() string
+	// Wrap encrypts a 32-byte data key and ties it to binding, a short ASCII
+	// string that is not secret. The caller fills in Wrap.Key.
+	Wrap(ctx context.Context, dataKey []byte, binding string) (Wrap, error)
+	// Unwrap reverses Wrap, and fails if the wrap or the binding differs. The
+	// wrap is untrusted input and may come from another key of the same scheme:
+	// it may choose a version of this key, never a host or another key.
+	Unwrap(ctx context.Context, wrap Wrap, binding string) ([]byte, error)
+}
+
+// A Wrap is a data key encrypted by one Key.
+type Wrap struct {
+	Key     string `json:"key"`               // the ID of the key that made it
+	Version string `json:"version,omitempty"` // the exact version of that key, as its service names it
+	Data    []byte `json:"data"`
+}
+
+// ErrWrongKey means that a key answered, and that the wrap is not its own.
+var ErrWrongKey = errors.New("wrong key")
+
 const keySize = 32
 
 // A WrappedKey is the public form of a data key, which every header carries.
@@ -30,7 +55,6 @@ type DataKey struct {
 	Secret []byte `json:"secret"`
 }
 
-// Format implements fmt.Formatter.
 func (k DataKey) Format(f fmt.State, _ rune) { fmt.Fprintf(f, "data key %d", k.Number) }
 
 // NewDataKey makes a data key and wraps it with every key and recovery key.
@@ -45,7 +69,8 @@ func NewDataKey(ctx context.Context, environment string, number int, keys, recov
 	var wrapping sync.WaitGroup
 	for i, key := range all {
 		wrapping.Go(func() {
-			if wraps[i], errs[i] = wrapWith(ctx, key, secret, binding, i < len(keys)); errs[i] != nil {
+			wraps[i], errs[i] = wrapWith(ctx, key, secret, binding, i < len(keys))
+			if errs[i] != nil {
 				errs[i] = fmt.Errorf("key %s: %w", key.ID(), errs[i])
 			}
 		})
@@ -131,7 +156,6 @@ func (w WrappedKey) unwrapWith(ctx context.Context, key Key, binding string) ([]
 	return nil, failure
 }
 
-// KeyIDs lists the keys that wrap the data key.
 func (w WrappedKey) KeyIDs() []string {
 	ids := make([]string, len(w.Wraps))
 	for i, wrap := range w.Wraps {
@@ -144,16 +168,10 @@ func bindingOf(environment string, number int) string {
 	return fmt.Sprintf("pillion/1/%s/%d", environment, number)
 }
 
-func commit(secret []byte, binding string) []byte {
-	return derive(secret, nil, "commitment "+binding)
-}
+func commit(secret []byte, binding string) []byte { return derive(secret, nil, "commitment "+binding) }
 
 func derive(secret, salt []byte, info string) []byte {
-	key, err := hkdf.Key(sha256.New, secret, salt, info, keySize)
-	if err != nil {
-		panic(err) // only for a length that HKDF cannot give
-	}
-	return key
+	return must(hkdf.Key(sha256.New, secret, salt, info, keySize)) // it fails only for a length that HKDF cannot give
 }
 
 func schemeOf(id string) string {

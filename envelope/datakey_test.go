@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 var errDown = errors.New("the service is down")
@@ -85,7 +86,7 @@ func TestNewDataKeyTriesEachWrap(t *testing.T) {
 
 func TestNumberOfKeys(t *testing.T) {
 	most := slices.Repeat([]envelope.Key{keyA}, envelope.MaxWraps)
-	must(openAlone(seal(newDataKey(most...), nil), keyA))
+	must.Get(openAlone(seal(newDataKey(most...), nil), keyA))
 	for _, keys := range [][]envelope.Key{nil, most} {
 		if _, err := envelope.NewDataKey(t.Context(), "env", 1, keys, []envelope.Key{keyB}); err == nil {
 			t.Errorf("%d keys and a recovery key were accepted", len(keys))
@@ -95,7 +96,7 @@ func TestNumberOfKeys(t *testing.T) {
 
 func TestKeysDoNotPrint(t *testing.T) {
 	key := newDataKey(keyA)
-	sealer := must(key.Sealer(aState, nil))
+	sealer := must.Get(key.Sealer(aState, nil))
 	for _, verb := range []string{"%v", "%+v", "%#v", "%s", "%x", "%d"} {
 		if got := fmt.Appendf(nil, strings.Repeat(verb+",", 4), key, &key, sealer, &sealer); !bytes.Equal(got, []byte("data key 1,data key 1,sealer,sealer,")) {
 			t.Errorf("%s gives %s", verb, got)

@@ -1,7 +1,7 @@
 package envelope_test
 
 // This file follows docs/format.md, and uses none of Pillion's code. When it
-// fails, the format or the document has changed; mend those, not this.
+// fails, the format or the document has changed; fix those, not this.
 
 import (
 	"bytes"
@@ -20,6 +20,8 @@ import (
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
+
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 type documentedHeader struct {
@@ -58,13 +60,13 @@ func decrypt(object, keyFile []byte) (content []byte, outcome string) {
 	var dataKey []byte
 	for _, wrap := range wraps {
 		if strings.HasPrefix(wrap.Key, "file://") && dataKey == nil {
-			dataKey, _ = openGCM(must(base64.StdEncoding.DecodeString(string(keyFile))), wrap.Data, []byte(binding))
+			dataKey, _ = openGCM(must.Get(base64.StdEncoding.DecodeString(string(keyFile))), wrap.Data, []byte(binding))
 		}
 	}
 	if dataKey == nil {
 		return nil, "wrong-key"
 	}
-	if !bytes.Equal(must(hkdf.Key(sha256.New, dataKey, nil, "commitment "+binding, 32)), header.DataKey.Commitment) {
+	if !bytes.Equal(must.Get(hkdf.Key(sha256.New, dataKey, nil, "commitment "+binding, 32)), header.DataKey.Commitment) {
 		return nil, "damaged"
 	}
 
@@ -72,7 +74,7 @@ func decrypt(object, keyFile []byte) (content []byte, outcome string) {
 	for _, field := range []string{context.Environment, context.Kind, context.Name, context.Version} {
 		info = append(binary.BigEndian.AppendUint32(info, uint32(len(field))), field...)
 	}
-	objectKey := must(hkdf.Key(sha256.New, dataKey, header.Salt, string(info), 32))
+	objectKey := must.Get(hkdf.Key(sha256.New, dataKey, header.Salt, string(info), 32))
 	content, ok := decryptFrames(object[12+length:], objectKey, sha256.Sum256(object[:12+length]))
 	if !ok {
 		return nil, "damaged"
@@ -81,7 +83,7 @@ func decrypt(object, keyFile []byte) (content []byte, outcome string) {
 }
 
 func decryptFrames(rest, objectKey []byte, headHash [32]byte) (content []byte, ok bool) {
-	decoder := must(zstd.NewReader(nil, zstd.WithDecoderMaxMemory(8<<20)))
+	decoder := must.Get(zstd.NewReader(nil, zstd.WithDecoderMaxMemory(8<<20)))
 	defer decoder.Close()
 	for index, last := uint32(0), byte(0); last == 0; index++ {
 		if len(rest) < 8 || int(binary.BigEndian.Uint32(rest[4:])) > len(rest)-8 {
@@ -114,7 +116,7 @@ func openGCM(key, sealed, additional []byte) ([]byte, bool) {
 	if len(sealed) < 28 {
 		return nil, false
 	}
-	plain, err := must(cipher.NewGCM(must(aes.NewCipher(key)))).Open(nil, sealed[:12], sealed[12:], additional)
+	plain, err := must.Get(cipher.NewGCM(must.Get(aes.NewCipher(key)))).Open(nil, sealed[:12], sealed[12:], additional)
 	return plain, err == nil
 }
 
@@ -124,7 +126,7 @@ type vectorIndex struct {
 	Vectors              []struct{ File, Outcome, SHA256 string }
 }
 
-func readVector(name string) []byte { return must(os.ReadFile(filepath.Join("testdata", name))) }
+func readVector(name string) []byte { return must.Get(os.ReadFile(filepath.Join("testdata", name))) }
 
 func readIndex() (index vectorIndex) {
 	if err := json.Unmarshal(readVector("index.json"), &index); err != nil {

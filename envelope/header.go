@@ -71,11 +71,10 @@ func (c Context) String() string {
 
 // A Header is the readable part of an object. It is authentic only once the object has opened.
 type Header struct {
-	Context Context    `json:"context"`
-	Salt    []byte     `json:"salt"`
-	Key     WrappedKey `json:"data_key"`
-	// Meta holds facts about the object that are not secret.
-	Meta map[string]string `json:"meta,omitempty"`
+	Context Context           `json:"context"`
+	Salt    []byte            `json:"salt"`
+	Key     WrappedKey        `json:"data_key"`
+	Meta    map[string]string `json:"meta,omitempty"` // facts about the object that are not secret
 }
 
 // An Object is a parsed envelope that has not been opened.
@@ -85,9 +84,7 @@ type Object struct {
 }
 
 // IsSealed reports whether data starts as an envelope does.
-func IsSealed(data []byte) bool {
-	return bytes.HasPrefix(data, []byte(magic))
-}
+func IsSealed(data []byte) bool { return bytes.HasPrefix(data, []byte(magic)) }
 
 // StartsSealed is IsSealed for a stream, from which it consumes nothing.
 func StartsSealed(r *bufio.Reader) bool {
@@ -181,6 +178,4 @@ func (h Header) encode() ([]byte, error) {
 	return append(head, text...), nil
 }
 
-func damaged(how string) error {
-	return fmt.Errorf("%w: %s", ErrDamaged, how)
-}
+func damaged(how string) error { return fmt.Errorf("%w: %s", ErrDamaged, how) }

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 const (
@@ -53,19 +54,12 @@ var (
 	keyB = fakeKey{id: "other://b", material: "b"}
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func newDataKey(keys ...envelope.Key) envelope.DataKey {
-	return must(envelope.NewDataKey(context.Background(), aState.Environment, 1, keys, nil))
+	return must.Get(envelope.NewDataKey(context.Background(), aState.Environment, 1, keys, nil))
 }
 
 func seal(key envelope.DataKey, plain []byte) []byte {
-	return must(key.Seal(aState, map[string]string{"author": "ci"}, envelope.NewContent(plain)))
+	return must.Get(key.Seal(aState, map[string]string{"author": "ci"}, envelope.NewContent(plain)))
 }
 
 // open leaves sealed as it is.
@@ -116,10 +110,10 @@ func headOf(text []byte) []byte {
 }
 
 func withHeader(sealed []byte, edit func(*envelope.Header)) []byte {
-	header := must(envelope.Parse(sealed)).Header
+	header := must.Get(envelope.Parse(sealed)).Header
 	edit(&header)
 	_, frames := split(sealed)
-	return slices.Concat(headOf(must(json.Marshal(header))), slices.Concat(frames...))
+	return slices.Concat(headOf(must.Get(json.Marshal(header))), slices.Concat(frames...))
 }
 
 // frameOf is a frame that states the given sizes, and holds zeros.

@@ -12,6 +12,7 @@ import (
 	"unicode"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 func manyMembers(n int) map[string]string {
@@ -101,7 +102,7 @@ func TestNothingIsSealedThatWouldNotOpen(t *testing.T) {
 		}
 	}
 	key := newDataKey(keyA)
-	must(open(must(key.Seal(aState, map[string]string{"text": strings.Repeat(`\",{[`, 5000)}, envelope.NewContent(nil))), key))
+	must.Get(open(must.Get(key.Seal(aState, map[string]string{"text": strings.Repeat(`\",{[`, 5000)}, envelope.NewContent(nil))), key))
 }
 
 func TestHeaderTextCannotDriveATerminal(t *testing.T) {

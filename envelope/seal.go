@@ -54,7 +54,6 @@ func (k DataKey) Seal(context Context, meta map[string]string, content *Content)
 	return sealer.Seal(content)
 }
 
-// Seal returns the whole object.
 func (s Sealer) Seal(content *Content) ([]byte, error) {
 	switch {
 	case len(s.Key) != keySize || !IsSealed(s.Head):
@@ -64,10 +63,7 @@ func (s Sealer) Seal(content *Content) ([]byte, error) {
 	case len(content.frames) == 0:
 		content = NewContent(nil)
 	}
-	crypt, err := newFrameCipher(s.Key, s.Head, len(content.frames))
-	if err != nil {
-		return nil, err
-	}
+	crypt := newFrameCipher(s.Key, s.Head, len(content.frames))
 	offsets := []int{len(s.Head)}
 	for i, f := range content.frames {
 		offsets = append(offsets, offsets[i]+frameHeadSize+frameOverhead+len(f.data))
@@ -93,10 +89,7 @@ func (o *Object) Open(key DataKey) (*Content, error) {
 	if err != nil {
 		return nil, err
 	}
-	crypt, err := newFrameCipher(o.objectKey(key), o.head, len(content.frames))
-	if err != nil {
-		return nil, err
-	}
+	crypt := newFrameCipher(o.objectKey(key), o.head, len(content.frames))
 	err = onAllCores(len(content.frames), func(i int) (err error) {
 		f := &content.frames[i]
 		if f.data, err = crypt.Open(f.data[:0], nil, f.data, crypt.binding(i, f.size)); err != nil {
@@ -126,7 +119,8 @@ func splitFrames(body []byte) (*Content, error) {
 		if size > maxFrameSize || size < minFrameSize && !last || sealedSize < frameOverhead {
 			return nil, damaged("a frame has an impossible size")
 		}
-		if content.size += size; content.size > MaxContentSize {
+		content.size += size
+		if content.size > MaxContentSize {
 			return nil, errClaimsTooMuch
 		}
 		content.frames = append(content.frames, frame{int(size), body[:sealedSize:sealedSize]})
@@ -149,14 +143,11 @@ type frameCipher struct {
 	frames   int
 }
 
-func newFrameCipher(key, head []byte, frames int) (frameCipher, error) {
-	block, err := aes.NewCipher(key)
-	if err != nil {
-		return frameCipher{}, err
-	}
+// newFrameCipher takes a key of keySize bytes, which AES never refuses.
+func newFrameCipher(key, head []byte, frames int) frameCipher {
 	// Random nonces are the only GCM that Go's FIPS module approves.
-	aead, err := cipher.NewGCMWithRandomNonce(block)
-	return frameCipher{aead, sha256.Sum256(head), frames}, err
+	aead := must(cipher.NewGCMWithRandomNonce(must(aes.NewCipher(key))))
+	return frameCipher{aead, sha256.Sum256(head), frames}
 }
 
 // binding ties a frame to the header, its position, its size and whether it is the last.

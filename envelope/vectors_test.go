@@ -10,12 +10,13 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/genstate"
+	"github.com/pillion-iac/pillion/internal/test/genstate"
+	"github.com/pillion-iac/pillion/internal/test/must"
 	"github.com/pillion-iac/pillion/providers/local"
 )
 
 func vectorKey() envelope.Key {
-	return must(local.KeyFile(must(filepath.Abs("testdata")), "file://"+readIndex().KeyFile))
+	return must.Get(local.KeyFile(must.Get(filepath.Abs("testdata")), "file://"+readIndex().KeyFile))
 }
 
 func outcomeOf(err error) string {
@@ -40,7 +41,7 @@ func TestVectors(t *testing.T) {
 }
 
 func TestEveryVectorIsInTheIndex(t *testing.T) {
-	if files, listed := must(filepath.Glob("testdata/*.sealed")), readIndex().Vectors; len(files) != len(listed) || len(files) == 0 {
+	if files, listed := must.Get(filepath.Glob("testdata/*.sealed")), readIndex().Vectors; len(files) != len(listed) || len(files) == 0 {
 		t.Fatalf("%d files, and %d in the index", len(files), len(listed))
 	}
 }
@@ -48,8 +49,8 @@ func TestEveryVectorIsInTheIndex(t *testing.T) {
 func TestVectorOpensWithEachKindOfKey(t *testing.T) {
 	index := readIndex()
 	t.Setenv("VECTOR_PASSPHRASE", index.Passphrase)
-	want := must(openAlone(readVector("ok-three-keys.sealed"), vectorKey()))
-	for _, key := range append(must(local.Identities(filepath.Join("testdata", index.Identity))), must(local.Passphrase("passphrase://VECTOR_PASSPHRASE"))) {
+	want := must.Get(openAlone(readVector("ok-three-keys.sealed"), vectorKey()))
+	for _, key := range append(must.Get(local.Identities(filepath.Join("testdata", index.Identity))), must.Get(local.Passphrase("passphrase://VECTOR_PASSPHRASE"))) {
 		if got, err := openAlone(readVector("ok-three-keys.sealed"), key); err != nil || !bytes.Equal(got, want) {
 			t.Errorf("%s: got %q, error %v", key.ID(), got, err)
 		}
@@ -57,7 +58,7 @@ func TestVectorOpensWithEachKindOfKey(t *testing.T) {
 }
 
 func TestTodaysObjectsFollowTheDocument(t *testing.T) {
-	key, keyFile := newDataKey(vectorKey()), must(os.ReadFile(filepath.Join("testdata", readIndex().KeyFile)))
+	key, keyFile := newDataKey(vectorKey()), must.Get(os.ReadFile(filepath.Join("testdata", readIndex().KeyFile)))
 	for _, plain := range [][]byte{nil, noise(mib), genstate.Bytes(2*mib, 1)} {
 		if got, outcome := decrypt(seal(key, plain), keyFile); outcome != "opens" || !bytes.Equal(got, plain) {
 			t.Errorf("content of %d bytes: %s, with %d bytes", len(plain), outcome, len(got))

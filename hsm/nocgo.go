@@ -17,6 +17,4 @@ func (key) Wrap(context.Context, []byte, string) (envelope.Wrap, error) {
 	return envelope.Wrap{}, errNoCgo
 }
 
-func (key) Unwrap(context.Context, envelope.Wrap, string) ([]byte, error) {
-	return nil, errNoCgo
-}
+func (key) Unwrap(context.Context, envelope.Wrap, string) ([]byte, error) { return nil, errNoCgo }

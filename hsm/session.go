@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"unicode"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/miekg/pkcs11"
 
+	"github.com/pillion-iac/pillion/internal/files"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -45,10 +45,7 @@ type session struct {
 }
 
 func moduleAt(path string) *module {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
-	m, _ := modules.LoadOrStore(path, &module{turn: make(chan struct{}, 1), refused: map[attempt]error{}})
+	m, _ := modules.LoadOrStore(files.Real(path), &module{turn: make(chan struct{}, 1), refused: map[attempt]error{}})
 	return m.(*module)
 }
 
@@ -79,7 +76,8 @@ func withKey[T any](ctx context.Context, u uri, use func(session) (T, error)) (T
 		if lostSession(err) && ctx.Err() == nil {
 			err = m.connect(u, call)
 		}
-		if code, _ := errors.AsType[pkcs11.Error](err); lostSession(err) {
+		if lostSession(err) {
+			code, _ := errors.AsType[pkcs11.Error](err)
 			err = fmt.Errorf("the session with the token was lost twice: %w; check the connection to the HSM", code)
 		}
 		done <- err
@@ -181,20 +179,20 @@ func (m *module) login(s session, token pkcs11.TokenInfo, u uri) error {
 	case err == nil, is(err, pkcs11.CKR_USER_ALREADY_LOGGED_IN):
 		return nil
 	case is(err, pkcs11.CKR_PIN_LOCKED, pkcs11.CKR_PIN_EXPIRED):
-		m.refused[try] = fmt.Errorf("token %q has locked or expired its PIN: %w; ask its security officer to reset it", token.Label, err)
+		// This is not remembered: asking again costs no try, and works once the PIN is reset.
+		return fmt.Errorf("token %q has locked or expired its PIN: %w; ask its security officer to reset it", token.Label, err)
 	case is(err, pkcs11.CKR_PIN_INCORRECT, pkcs11.CKR_PIN_INVALID, pkcs11.CKR_PIN_LEN_RANGE):
 		m.refused[try] = fmt.Errorf("token %q refused the PIN in %s: %w; correct it before the next run, since a few wrong tries lock a token", token.Label, source, err)
-	default:
-		return fmt.Errorf("cannot log in to token %q: %w", token.Label, err)
+		return m.refused[try]
 	}
-	return m.refused[try]
+	return fmt.Errorf("cannot log in to token %q: %w", token.Label, err)
 }
 
 // readPIN refuses what cannot be a PIN, so that it costs none of the token's tries.
 func readPIN(u uri) (pin, source string, err error) {
 	pin, source = os.Getenv(u.pinVariable), "$"+u.pinVariable
 	if u.pinFile != "" {
-		text, err := providers.ReadText(u.pinFile, maxPINFileSize)
+		text, err := files.ReadText(u.pinFile, maxPINFileSize)
 		if err != nil {
 			return "", "", fmt.Errorf("cannot read the PIN file: %w", err)
 		}

@@ -15,16 +15,10 @@ import (
 	"github.com/miekg/pkcs11"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 // A quirky is SoftHSM with another HSM's behaviour laid over it.
 type quirky struct {
@@ -33,16 +27,21 @@ type quirky struct {
 	before  func(iv []byte) ([]byte, error)
 	appends bool
 	hidesIV bool
+	locked  bool
 	logins  int
 }
 
 func (q *quirky) Login(s pkcs11.SessionHandle, user uint, pin string) error {
 	q.logins++
+	if q.locked {
+		return pkcs11.Error(pkcs11.CKR_PIN_LOCKED)
+	}
 	return q.library.Login(s, user, pin)
 }
 
 func (q *quirky) encryptGCM(s pkcs11.SessionHandle, key pkcs11.ObjectHandle, offered, aad, plain []byte) (iv, sealed []byte, err error) {
-	if iv = offered; q.before != nil {
+	iv = offered
+	if q.before != nil {
 		if iv, err = q.before(offered); err != nil {
 			return nil, nil, err
 		}
@@ -63,27 +62,28 @@ func newToken(t *testing.T, quirks *quirky) (token *rig.SoftHSM, url string) {
 	rig.Setenv(t, token.Env())
 	t.Cleanup(modules.Clear)
 	if quirks != nil {
-		quirks.library = must(load(token.Module))
+		quirks.library = must.Get(load(token.Module))
 		moduleAt(token.Module).library = quirks
 	}
 	return token, token.NewKey(t, "state")
 }
 
 func newDataKey(ctx context.Context, url string) (envelope.DataKey, error) {
-	return envelope.NewDataKey(ctx, "test", 1, []envelope.Key{must(Key("", url))}, nil)
+	return envelope.NewDataKey(ctx, "test", 1, []envelope.Key{must.Get(Key("", url))}, nil)
 }
 
 func TestSoftHSM(t *testing.T) {
 	token, url := newToken(t, nil)
-	providertest.Key(t, must(Key("", url)), must(Key("", token.NewKey(t, "other"))))
-	if version := must(newDataKey(t.Context(), strings.Replace(url, "object=state", "id=%02", 1))).Wraps[0].Version; version != "02" {
+	providertest.Key(t, must.Get(Key("", url)), must.Get(Key("", token.NewKey(t, "other"))))
+	if version := must.Get(newDataKey(t.Context(), strings.Replace(url, "object=state", "id=%02", 1))).Wraps[0].Version; version != "02" {
 		t.Errorf("the version is %q", version)
 	}
 
 	refused := func(url, cause string) {
 		t.Helper()
 		_, err := newDataKey(t.Context(), url)
-		if fails(t, err, cause); errors.Is(err, envelope.ErrWrongKey) {
+		fails(t, err, cause)
+		if errors.Is(err, envelope.ErrWrongKey) {
 			t.Errorf("%v passes for an answer", err)
 		}
 	}
@@ -128,7 +128,7 @@ func TestTokensThatMakeTheirOwnIV(t *testing.T) {
 				return
 			}
 			modules.Clear() // as after a restart
-			if got := must(must(made, err).Unwrap(t.Context(), "test", []envelope.Key{must(Key("", url))})); !bytes.Equal(got.Secret, made.Secret) {
+			if got := must.Get(must.Get(made, err).Unwrap(t.Context(), "test", []envelope.Key{must.Get(Key("", url))})); !bytes.Equal(got.Secret, made.Secret) {
 				t.Error("another data key came back")
 			}
 		})
@@ -138,15 +138,17 @@ func TestTokensThatMakeTheirOwnIV(t *testing.T) {
 func TestALostSessionIsOpenedOnceMore(t *testing.T) {
 	losses := 1
 	_, url := newToken(t, &quirky{before: func(iv []byte) ([]byte, error) {
-		if losses--; losses >= 0 {
+		losses--
+		if losses >= 0 {
 			return nil, pkcs11.Error(pkcs11.CKR_SESSION_HANDLE_INVALID)
 		}
 		return iv, nil
 	}})
-	must(newDataKey(t.Context(), url))
+	must.Get(newDataKey(t.Context(), url))
 	losses = 3
 	_, err := newDataKey(t.Context(), url)
-	if fails(t, err, "lost twice"); losses != 1 {
+	fails(t, err, "lost twice")
+	if losses != 1 {
 		t.Errorf("%d tries", 3-losses)
 	}
 }
@@ -190,5 +192,14 @@ func TestAHungTokenDoesNotHoldItsCaller(t *testing.T) {
 		t.Error(err)
 	}
 	close(release)
-	must(newDataKey(t.Context(), url))
+	must.Get(newDataKey(t.Context(), url))
+}
+
+func TestAnUnlockedTokenWorksAgain(t *testing.T) {
+	quirks := &quirky{locked: true}
+	_, url := newToken(t, quirks)
+	_, err := newDataKey(t.Context(), url)
+	fails(t, err, "security officer")
+	quirks.locked = false
+	must.Get(newDataKey(t.Context(), url))
 }

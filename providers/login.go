@@ -3,18 +3,91 @@ package providers
 import (
 	"context"
 	"crypto/subtle"
+	"errors"
+	"fmt"
 	"net/http"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
 	"time"
+
+	"github.com/pillion-iac/pillion/internal/environ"
 )
+
+// A Vendor is a cloud, or a service like one, that a session can log in to.
+type Vendor interface {
+	// Name is the vendor's key in the configuration, such as aws.
+	Name() string
+	// NewSettings returns empty settings for the configuration to fill.
+	NewSettings() LoginSettings
+	// Connect returns the vendor's one Login, and the stores, keys and secret sources that use it. It asks no service.
+	Connect(Settings) Catalog
+}
+
+// LoginSettings are one vendor's part of the configuration: a pointer to a struct with json tags.
+type LoginSettings interface {
+	// Token says how the login uses the job's token.
+	Token() TokenUse
+	// Check returns a mistake and the key that holds it. The mistake repeats no value.
+	Check() (key string, problem error)
+	// Reserved lists the variables that would replace the login's credentials in a child.
+	Reserved() environ.Patterns
+}
+
+// A TokenUse is what a login's settings say about the job's token.
+type TokenUse struct {
+	// Audience and Env are as the settings give them, without defaults.
+	Audience, Env string
+	// Trades is set when the settings name something to trade a token for.
+	Trades bool
+	// Opaque is set when Env holds something that no rule can match, such as a SAML assertion.
+	Opaque bool
+}
+
+// Regional is for LoginSettings that name a region.
+type Regional interface {
+	// DefaultRegion is the region for a URL that names none. It is empty if the settings name none either.
+	DefaultRegion() string
+}
+
+// Logins holds the settings of each login, by its vendor's name.
+type Logins map[string]LoginSettings
+
+// With returns l, with every field that over sets in place of its own. It changes neither.
+func (l Logins) With(over Logins) Logins {
+	if len(over) == 0 {
+		return l
+	}
+	merged := Logins(union(l, over))
+	for name, settings := range over {
+		if base, ok := l[name]; ok {
+			merged[name] = overlay(base, settings)
+		}
+	}
+	return merged
+}
+
+// overlay returns a copy of base with the fields that over sets. A list is one field, and is replaced whole.
+func overlay(base, over LoginSettings) LoginSettings {
+	merged := reflect.New(reflect.TypeOf(base).Elem())
+	merged.Elem().Set(reflect.ValueOf(base).Elem())
+	for field, value := range reflect.ValueOf(over).Elem().Fields() {
+		if field.IsExported() && !value.IsZero() {
+			merged.Elem().FieldByIndex(field.Index).Set(value)
+		}
+	}
+	return merged.Interface().(LoginSettings)
+}
 
 // A Login is a session's account with one vendor. The vendor's stores, keys and
 // secret sources draw their credentials from it, logging in on first use.
 //
-// With the vendor's settings and a token source it trades the CI token, and
+// With the vendor's settings and an available token it trades the CI token, and
 // never falls back to the machine's own credentials. Without either, the SDK's
 // usual credentials serve, and the child keeps the ones that it inherits.
 type Login interface {
-	// Name is the vendor's key in the configuration: aws, azure, gcp or vault.
+	// Name is that of its Vendor.
 	Name() string
 	// Open makes the first exchange, so that a refusal comes before any child.
 	// It does nothing where there is no token to trade.
@@ -42,21 +115,26 @@ func (e Endpoint) Admits(token string) bool {
 
 // A Child is what one login changes for a child process.
 type Child struct {
-	// Unset names inherited variables to remove; a final * matches any ending.
-	Unset []string
+	// Unset names inherited variables to remove.
+	Unset environ.Patterns
 	// Set holds variables that are worthless outside this machine and session.
 	Set map[string]string
 	// Secret holds variables whose values work from anywhere. They are masked,
 	// and never put in a whole job's environment.
 	Secret map[string]string
+	// Restorable names the variables whose earlier values are known to be no
+	// credential, so that `pillion stop` may put them back.
+	Restorable environ.Patterns
+	// Blank holds what a CI system that cannot remove a variable sets in place of the empty string.
+	Blank map[string]string
 	// Handler serves the endpoint. It may be nil.
 	Handler http.Handler
 }
 
 // Settings is what a session tells its providers.
 type Settings struct {
-	Logins
-	// Tokens is nil for a person on their own credentials.
+	Logins Logins
+	// Tokens is never nil. It is NoTokens for a person on their own credentials.
 	Tokens TokenSource
 	// Dir is where relative paths start.
 	Dir string
@@ -68,86 +146,133 @@ type Settings struct {
 
 // A TokenSource gives the CI job's OIDC token.
 type TokenSource interface {
+	// Available reports whether the job has a token at all.
+	Available() bool
 	// Token returns an unexpired token: from the variable env if that is not
 	// empty, else one for audience, asked for afresh where the CI system allows it.
 	Token(ctx context.Context, audience, env string) (Token, error)
 }
 
+// NoTokens is the TokenSource of a person, who has none.
+type NoTokens struct{}
+
+func (NoTokens) Available() bool { return false }
+
+func (NoTokens) Token(context.Context, string, string) (Token, error) {
+	return Token{}, errors.New("there is no OIDC token here; run this in a CI job that has one")
+}
+
 // A Token is an OIDC token. Only JWT is secret.
 type Token struct {
-	JWT      string
-	Issuer   string
-	Subject  string
-	Audience []string
-	Expires  time.Time
-	// Renewable is false when no later token can be had.
-	Renewable bool
+	JWT       string
+	Issuer    string
+	Subject   string
+	Audience  []string
+	Expires   time.Time
+	Renewable bool // false when no later token can be had
 }
 
-// Logins holds the settings of each vendor's login; nil means none.
-type Logins struct {
-	AWS   *AWSLogin   `json:"aws,omitempty"`
-	Azure *AzureLogin `json:"azure,omitempty"`
-	GCP   *GCPLogin   `json:"gcp,omitempty"`
-	Vault *VaultLogin `json:"vault,omitempty"`
+func (t Token) String() string {
+	return fmt.Sprintf("issuer %s, audience %s, subject %s", t.Issuer, strings.Join(t.Audience, " "), t.Subject)
 }
 
-// AWSLogin assumes an IAM role.
-type AWSLogin struct {
-	// Role is the ARN of the role to assume.
-	Role string `json:"role,omitempty"`
-	// Region serves STS, the store, keys, secrets and the child.
-	Region string `json:"region,omitempty"`
-	// Duration is how long each set of credentials lasts, such as 4h; the default is 1h.
-	Duration string `json:"duration,omitempty"`
-	// SAMLProvider is the ARN of a SAML provider. With it, TokenEnv holds a base64 assertion.
-	SAMLProvider string `json:"saml_provider,omitempty"`
-	// Audience is asked of the CI system; the default is sts.amazonaws.com.
-	Audience string `json:"audience,omitempty"`
-	// TokenEnv names the variable that holds the token for this login.
-	TokenEnv string `json:"token_env,omitempty"`
+// Refused explains that a vendor would not trade this token for target, a role or client.
+func (t Token) Refused(target string, cause error) error {
+	hint := "The trust policy must match these exactly, letter case included."
+	if strings.HasPrefix(t.Subject, "repo:") {
+		hint += " GitHub writes a subject with names (repo:OWNER/NAME) or with ids (repo:OWNER@1/NAME@2), and the policy must use the same form."
+		if strings.Contains(t.Subject, ":environment:") {
+			hint += " In a job with an environment, the environment replaces the branch in the subject."
+		}
+	}
+	return fmt.Errorf("%s refused this job's token: %w\n  sent: %s\n  %s", target, cause, t, hint)
 }
 
-// AzureLogin trades the token with Microsoft Entra.
-type AzureLogin struct {
-	// TenantID is the Entra tenant.
-	TenantID string `json:"tenant_id,omitempty"`
-	// ClientID is the application or managed identity with the federated credential.
-	ClientID string `json:"client_id,omitempty"`
-	// SubscriptionID is passed to the child.
-	SubscriptionID string `json:"subscription_id,omitempty"`
-	// Audience is asked of the CI system; the default is api://AzureADTokenExchange.
-	Audience string `json:"audience,omitempty"`
-	// TokenEnv names the variable that holds the token for this login.
-	TokenEnv string `json:"token_env,omitempty"`
+// WarnIfFinal tells the user when a vendor's credentials will end, if the token
+// will not outlast them and cannot be renewed.
+func (s Settings) WarnIfFinal(vendor string, token Token, credentialsEnd time.Time) {
+	if token.Renewable {
+		return
+	}
+	end := slices.MaxFunc([]time.Time{credentialsEnd, token.Expires}, time.Time.Compare)
+	s.Warn("this job's token cannot be renewed, so its %s credentials are good until %s (%s from now)",
+		vendor, end.UTC().Format(time.RFC3339), time.Until(end).Round(time.Second))
 }
 
-// GCPLogin uses Google's workload identity federation.
-type GCPLogin struct {
-	// Provider is projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID.
-	Provider string `json:"provider,omitempty"`
-	// ServiceAccount is the address of a service account to impersonate.
-	ServiceAccount string `json:"service_account,omitempty"`
-	// Project is passed to the child.
-	Project string `json:"project,omitempty"`
-	// Audience is asked of the CI system; the default is the provider's URL.
-	Audience string `json:"audience,omitempty"`
-	// TokenEnv names the variable that holds the token for this login.
-	TokenEnv string `json:"token_env,omitempty"`
+// Renewing caches a credential and fetches the next when half of its life has
+// passed, so that the margin suits a life of seconds as well as one of hours.
+// While a renewal fails or hangs, the old credential serves until it expires.
+type Renewing[T any] struct {
+	// Fetch gets a new credential and the time at which it expires.
+	Fetch func(ctx context.Context) (T, time.Time, error)
+
+	mu               sync.Mutex
+	value            T
+	renewAt, expires time.Time
+	failure          error
+	// renewal is nil unless a fetch is under way, and is closed when that ends.
+	renewal chan struct{}
+	// Callers wait for it until waitUntil, unless the old credential is past usableUntil.
+	waitUntil, usableUntil time.Time
 }
 
-// VaultLogin uses Vault's JWT method.
-type VaultLogin struct {
-	// Address is Vault's URL; the default is VAULT_ADDR.
-	Address string `json:"address,omitempty"`
-	// Namespace is a Vault Enterprise or OpenBao namespace.
-	Namespace string `json:"namespace,omitempty"`
-	// Role is the JWT role.
-	Role string `json:"role,omitempty"`
-	// Mount is where the JWT method is mounted; the default is jwt.
-	Mount string `json:"mount,omitempty"`
-	// Audience is asked of the CI system; the default is vault.
-	Audience string `json:"audience,omitempty"`
-	// TokenEnv names the variable that holds the token for this login.
-	TokenEnv string `json:"token_env,omitempty"`
+const (
+	// failurePause is how long a failed fetch answers for callers that queued behind it.
+	failurePause = time.Second
+	// renewalPatience is the longest that a credential which still works is held back for its successor.
+	renewalPatience = 2 * time.Second
+)
+
+// Get returns an unexpired credential and its expiry.
+func (r *Renewing[T]) Get(ctx context.Context) (T, time.Time, error) {
+	var none T
+	done, overdue := r.renewIfDue(ctx)
+	if done != nil {
+		select {
+		case <-done:
+		case <-overdue:
+		case <-ctx.Done():
+			return none, time.Time{}, context.Cause(ctx)
+		}
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.failure != nil && !time.Now().Before(r.expires) {
+		return none, time.Time{}, r.failure
+	}
+	return r.value, r.expires, nil
+}
+
+// renewIfDue returns the fetch that is under way, if any, and when to stop waiting for it, if ever.
+func (r *Renewing[T]) renewIfDue(ctx context.Context) (done <-chan struct{}, overdue <-chan time.Time) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	if r.renewal == nil && !now.Before(r.renewAt) {
+		margin := max(0, min(renewalPatience, r.expires.Sub(now)/4))
+		r.renewal, r.waitUntil, r.usableUntil = make(chan struct{}), now.Add(margin), r.expires.Add(-margin)
+		go r.renew(ctx)
+	}
+	if r.renewal != nil && now.Before(r.usableUntil) {
+		overdue = time.After(r.waitUntil.Sub(now))
+	}
+	return r.renewal, overdue
+}
+
+func (r *Renewing[T]) renew(ctx context.Context) {
+	// One caller's cancellation must not become every caller's error. The fetch
+	// gives up just before a caller would, since its error says what did not answer.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), CallTimeout-time.Second)
+	defer cancel()
+	value, expires, err := r.Fetch(ctx)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	close(r.renewal)
+	r.renewal, r.failure = nil, err
+	if err != nil {
+		r.renewAt = time.Now().Add(max(time.Until(r.expires)/8, failurePause))
+		return
+	}
+	r.value, r.expires = value, expires
+	r.renewAt = time.Now().Add(time.Until(expires) / 2)
 }

@@ -8,55 +8,65 @@ package providers
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/internal/parallel"
 )
 
 // A Catalog maps URL schemes to providers that share one set of logins.
 // Building it, and opening a store or key from it, asks no service.
 type Catalog struct {
-	Logins  []Login
-	Stores  map[string]func(url string) (Store, error)
-	Keys    map[string]func(url string) (envelope.Key, error)
-	Secrets map[string]SecretSource
-	// Recovery makes the wrap-only key for an age public key.
-	Recovery func(recipient string) (envelope.Key, error)
+	Logins   []Login
+	Stores   map[string]func(url string) (Store, error)
+	Keys     map[string]func(url string) (envelope.Key, error)
+	Secrets  map[string]SecretSource
+	Recovery func(recipient string) (envelope.Key, error) // makes the wrap-only key for an age public key
 }
 
-// Store opens the store at url.
-func (c Catalog) Store(url string) (Store, error) {
-	open, err := lookup(c.Stores, "store", url)
+// Add puts other's logins and schemes in the catalog, which may be the zero Catalog.
+func (c *Catalog) Add(other Catalog) {
+	c.Logins = slices.Concat(c.Logins, other.Logins)
+	c.Stores = union(c.Stores, other.Stores)
+	c.Keys = union(c.Keys, other.Keys)
+	c.Secrets = union(c.Secrets, other.Secrets)
+	if other.Recovery != nil {
+		c.Recovery = other.Recovery
+	}
+}
+
+// union returns a new map with the entries of both. Where they share a key, over wins.
+func union[T any](base, over map[string]T) map[string]T {
+	all := map[string]T{}
+	maps.Copy(all, base)
+	maps.Copy(all, over)
+	return all
+}
+
+func (c Catalog) Store(url string) (Store, error)      { return openURL(c.Stores, "store", url) }
+func (c Catalog) Key(url string) (envelope.Key, error) { return openURL(c.Keys, "key", url) }
+
+func openURL[T any](table map[string]func(string) (T, error), kind, url string) (none T, err error) {
+	open, err := lookup(table, kind, url)
 	if err != nil {
-		return nil, err
+		return none, err
 	}
 	return open(url)
 }
 
-// Key opens the key at url.
-func (c Catalog) Key(url string) (envelope.Key, error) {
-	open, err := lookup(c.Keys, "key", url)
-	if err != nil {
-		return nil, err
-	}
-	return open(url)
-}
-
-// SecretSource finds the source that serves url.
+// SecretSource finds the source that serves url. Its reads are bounded and logged.
 func (c Catalog) SecretSource(url string) (SecretSource, error) {
-	return lookup(c.Secrets, "secret", url)
-}
-
-// Scheme returns the part of url before its first colon, in lower case.
-func Scheme(url string) string {
-	scheme, _, found := strings.Cut(url, ":")
-	if !found {
-		return ""
+	source, err := lookup(c.Secrets, "secret", url)
+	if err != nil {
+		return nil, err
 	}
-	return strings.ToLower(scheme)
+	return boundedSecrets{source, Scheme(url)}, nil
 }
 
 func lookup[T any](table map[string]T, kind, url string) (T, error) {
@@ -85,4 +95,99 @@ type VariableReader interface {
 type KeyMaker interface {
 	// MakeKey creates the key if it is missing, and reports whether it did.
 	MakeKey() (made bool, err error)
+}
+
+// MaxSecretSize is the size of the largest secret, in bytes.
+const MaxSecretSize = 1 << 20
+
+// A SecretSource reads the secrets of one URL scheme.
+type SecretSource interface {
+	// Read fetches distinct URLs, which carry no #FIELD, side by side or in
+	// batches. It returns one result for each, in order. A secret that has
+	// fields, as Vault's do, comes back as a JSON object.
+	Read(ctx context.Context, urls []string) []Secret
+}
+
+// A Secret is the result of reading one URL.
+type Secret struct {
+	Value []byte
+	// Leased is set for a value that stops working when the session ends.
+	Leased bool
+	// Err wraps ErrNotFound for a secret that does not exist.
+	Err error
+}
+
+// ReadEach is a SecretSource for a service that reads one secret a request.
+type ReadEach func(ctx context.Context, url string) Secret
+
+func (read ReadEach) Read(ctx context.Context, urls []string) []Secret {
+	return parallel.Map(urls, func(url string) Secret { return read(ctx, url) })
+}
+
+// A Store holds objects under keys: segments of [A-Za-z0-9_.~=-], joined by
+// slashes, relative to the prefix in the store's URL. It is safe for concurrent
+// use, and every call sees the effect of every call that finished before it.
+// A store that holds connections also implements io.Closer.
+type Store interface {
+	// Get returns an object and the tag of its present content. It returns
+	// ErrNotFound only when the store is reachable, exists and says that the key
+	// does not. An object of more than limit bytes gives ErrTooLarge, unread.
+	Get(ctx context.Context, key string, limit int64) (data []byte, tag string, err error)
+	// List returns every object whose key starts with prefix, in any order.
+	// The prefix is empty or ends in a slash.
+	List(ctx context.Context, prefix string) ([]Entry, error)
+	// Put stores data, which may be empty, durably, if the object still has the
+	// tag ifTag, or is missing and ifTag is Absent. Otherwise it returns
+	// ErrConflict. After any error, ErrConflict included, the write may have
+	// happened (a reply can be lost and the request repeated), so read to find out.
+	Put(ctx context.Context, key string, data []byte, ifTag string) (tag string, err error)
+	// Delete removes an object. A missing object is not an error.
+	Delete(ctx context.Context, key string) error
+}
+
+// Absent is the condition of a Put that creates an object.
+const Absent = ""
+
+// An Entry is one object in a listing.
+type Entry struct {
+	Key  string
+	Size int64
+}
+
+// The errors that callers of a Store or SecretSource tell apart, with errors.Is.
+var (
+	ErrNotFound = errors.New("not found")
+	ErrConflict = errors.New("changed by someone else")
+	ErrTooLarge = files.ErrTooLarge
+)
+
+// ReadObject reads the body of an object whose size the store has announced,
+// refusing one past limit before it allocates anything.
+func ReadObject(body io.Reader, size, limit int64) ([]byte, error) {
+	if size < 0 {
+		return nil, errors.New("the store did not say how large the object is")
+	}
+	if size > limit {
+		return nil, fmt.Errorf("%w: %d bytes, where the limit is %d", ErrTooLarge, size, limit)
+	}
+	data := make([]byte, size)
+	_, err := io.ReadFull(body, data)
+	return data, err
+}
+
+// A LockTable is a Store that can also hold the items of Terraform's S3 backend,
+// whose path is BUCKET/KEY.
+type LockTable interface {
+	// Claim stores a lock's info unless the path is locked, and returns the info that is there afterwards.
+	Claim(ctx context.Context, path, info string) (held string, err error)
+	// Release removes the lock if it still has this info.
+	Release(ctx context.Context, path, info string) error
+	// SetDigest records the state's MD5, in hex, which the backend checks when it reads.
+	SetDigest(ctx context.Context, path, md5 string) error
+}
+
+// A Leaser is a Store whose objects can be leased, which is how Terraform's azurerm backend locks them.
+type Leaser interface {
+	// Leased reports whether an object exists and is leased.
+	Leased(ctx context.Context, key string) (bool, error)
 }

@@ -119,7 +119,7 @@ debian_packages() {
 	done
 }
 
-# Builds a module in internal/tools: the package on its tool line, or else its own main package.
+# Builds a module in internal/test/tools: the package on its tool line, or else its own main package.
 go_tool() { # DIRECTORY
 	local dir=$1 package name flags=
 	package=$(awk '$1 == "tool" { print $2 }' "$dir/go.mod")
@@ -168,7 +168,7 @@ for_test() {
 	terraform_providers
 	azurite
 	debian_packages
-	for module in "$root"/internal/tools/*/go.mod; do
+	for module in "$root"/internal/test/tools/*/go.mod; do
 		bench_only "$module" || go_tool "${module%/go.mod}"
 	done
 }
@@ -178,7 +178,7 @@ bench_only() { [[ $1 == */sops/go.mod || $1 == */vals/go.mod ]]; }
 for_bench() {
 	local module
 	for_test
-	for module in "$root"/internal/tools/*/go.mod; do
+	for module in "$root"/internal/test/tools/*/go.mod; do
 		! bench_only "$module" || go_tool "${module%/go.mod}"
 	done
 }

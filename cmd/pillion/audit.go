@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pillion-iac/pillion/broker/audit"
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/state"
+	"github.com/pillion-iac/pillion/internal/broker/audit"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/console"
 )
 
 func (a *app) auditCommand() *cobra.Command {
@@ -36,29 +36,29 @@ RFC 3339 time, or an age (36h, 7d).`,
 			return err
 		}
 		defer session.Close()
-		place, err := session.Place()
+		storage, err := session.Storage()
 		if err != nil {
 			return err
 		}
-		stated, err := state.StatedAuditKey(cmd.Context(), place.Options)
+		stated, err := state.StatedAuditKey(cmd.Context(), storage.Options)
 		if err != nil {
 			return err
 		}
 		if *publicKey == "" {
 			*publicKey = stated
-			run.Say("checking against the key that the store states (%s); pass --public-key to check against your own copy", stated)
+			console.Say("checking against the key that the store states (%s); pass --public-key to check against your own copy", stated)
 		}
 		key, err := audit.ParseKey(*publicKey)
 		if err != nil {
 			return err
 		}
-		records, faults, err := audit.Read(cmd.Context(), place.Options.Store, key, filter)
+		records, faults, err := audit.Read(cmd.Context(), storage.Store, key, filter)
 		if err != nil {
 			return err
 		}
 		err = printList(*asJSON, records, "STARTED WHO COMMIT COMMAND PLAN WROTE EXIT", auditRow)
 		for _, fault := range faults {
-			run.Say("%q: %v", fault.Key, fault.Err)
+			console.Say("%q: %v", fault.Key, fault.Err)
 		}
 		if len(faults) > 0 {
 			return fmt.Errorf("%s failed the check", count(len(faults), "record"))

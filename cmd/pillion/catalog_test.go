@@ -1,6 +1,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/pillion-iac/pillion/providers"
@@ -17,7 +18,7 @@ func FuzzKeyURL(f *testing.F) {
 	} {
 		f.Add(seed)
 	}
-	keys := catalog(providers.Settings{Dir: f.TempDir(), Warn: func(string, ...any) {}})
+	keys := builtIn().providers(providers.Settings{Tokens: providers.NoTokens{}, Dir: f.TempDir(), Warn: func(string, ...any) {}})
 	f.Fuzz(func(t *testing.T, url string) {
 		key, err := keys.Key(url)
 		if err != nil {
@@ -31,4 +32,27 @@ func FuzzKeyURL(f *testing.F) {
 			t.Errorf("%q has the ID %q, which has the ID %q", url, key.ID(), again.ID())
 		}
 	})
+}
+
+func TestDescribeKeepsNoValue(t *testing.T) {
+	for line, want := range map[string]string{
+		"/usr/bin/terraform -chdir=swordfish apply -auto-approve swordfish": "terraform -chdir apply -auto-approve",
+		"tofu.exe plan -var pw=swordfish -var=pw=swordfish -out swordfish":  "tofu plan -var -var -out",
+		"terraform import swordfish apply":                                  "terraform import",
+		"terraform force-unlock -force swordfish":                           "terraform force-unlock -force",
+		"terragrunt run --all -- apply":                                     "terragrunt run --all apply",
+		"terragrunt exec -- mysql -pswordfish":                              "terragrunt exec",
+		"pulumi -C swordfish up --yes -mswordfish":                          "pulumi up --yes",
+		"pulumi config set --secret pw -- -swordfish":                       "pulumi config set --secret",
+		"pulumi login swordfish":                                            "pulumi login",
+		"sh -c swordfish":                                                   "sh",
+	} {
+		words := strings.Fields(line)
+		if got := builtIn().shims().Describe(words[0], words[1:]); got != want {
+			t.Errorf("%s: got %q, want %q", line, got, want)
+		}
+	}
+	if got := builtIn().shims().Describe("pulumi", []string{"", "add all"}); got != "pulumi" {
+		t.Errorf("got %q", got)
+	}
 }

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pillion-iac/pillion/broker/run"
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/console"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -31,7 +31,7 @@ func (a *app) decryptCommand() *cobra.Command {
 			return err
 		}
 		if *url != "" {
-			key, err := catalog(providers.Settings{Dir: ".", Warn: run.Say}).Key(*url)
+			key, err := a.providers(providers.Settings{Dir: ".", Tokens: providers.NoTokens{}, Warn: console.Say}).Key(*url)
 			if err != nil {
 				return err
 			}
@@ -50,7 +50,7 @@ func (a *app) decryptCommand() *cobra.Command {
 			return fmt.Errorf("%s: %w", args[0], err)
 		}
 		if a.identityPath != "" {
-			run.Say("anyone with the recovery key's public half can seal an object that it opens; trust this one as far as you trust where it came from")
+			console.Say("anyone with the recovery key's public half can seal an object that it opens; trust this one as far as you trust where it came from")
 		}
 		_, err = content.WriteTo(os.Stdout)
 		return err

@@ -13,21 +13,26 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pillion-iac/pillion/broker/control"
-	"github.com/pillion-iac/pillion/broker/run"
+	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/debuglog"
+	"github.com/pillion-iac/pillion/internal/process"
 )
 
-func main() { os.Exit(execute(os.Args)) }
+func main() { os.Exit(execute(builtIn(), os.Args)) }
 
-func execute(args []string) int {
-	if tool, isLink := run.LinkName(args[0]); isLink {
-		return run.Link(tool, args[1:])
+func execute(c catalog, args []string) int {
+	if err := debuglog.Start(os.Stderr); err != nil {
+		console.Say("%v", err)
+		return process.CodeFailed
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	if tool, isShim := c.shims().Tool(args[0]); isShim {
+		return c.shims().Main(tool, args[0], args[1:])
+	}
+	ctx, stop := process.NotifyContext(context.Background())
 	defer stop()
 	// A reader that goes away must not end a command before its record is stored and its tokens revoked.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	root := newRoot()
+	root := newRoot(c)
 	if len(args) == 2 && args[1] == "--version" {
 		args = []string{args[0], "version"}
 	}
@@ -77,18 +82,15 @@ func unlessInterrupted[T any](ctx context.Context, read func() (T, error)) (T, e
 }
 
 func exitCodeOf(cmd *cobra.Command, err error) int {
-	var code exitCode
-	switch {
-	case err == nil:
-		return 0
-	case errors.As(err, &code):
+	switch code, isCode := errors.AsType[exitCode](err); {
+	case err == nil, isCode:
 		return int(code)
 	case readerLeft(err):
 		return exitBrokenPipe
 	}
-	run.Say("%v", err)
+	console.Say("%s", explain(err))
 	if cmd.Annotations[wrapsChild] != "" {
-		return control.ExitFailed
+		return process.CodeFailed
 	}
 	return 1
 }

@@ -15,7 +15,7 @@ import (
 var update = flag.Bool("update", false, "rewrite docs/commands.md")
 
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"pillion": main})
+	testscript.Main(m, map[string]func(){"pillion": main, "toy-pillion": withToys, "toy": toyOrShim})
 }
 
 func TestScripts(t *testing.T) {
@@ -35,7 +35,7 @@ Pillion itself fails, and other commands with 1; never with 2, which ` + "`plan`
 `
 
 func TestReferenceIsCurrent(t *testing.T) {
-	root := newRoot()
+	root := newRoot(builtIn())
 	var page strings.Builder
 	fmt.Fprintf(&page, "%s```\n%s```\n", referenceIntro, root.PersistentFlags().FlagUsages())
 	var describe func(*cobra.Command)

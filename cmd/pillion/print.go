@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -14,8 +15,8 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/state"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/console"
 )
 
 // describe spells a command for its audit record, with the names of its flags and no values.
@@ -25,9 +26,7 @@ func describe(cmd *cobra.Command) string {
 	return strings.Join(words, " ")
 }
 
-func jsonFlag(cmd *cobra.Command) *bool {
-	return cmd.Flags().Bool("json", false, "print JSON")
-}
+func jsonFlag(cmd *cobra.Command) *bool { return cmd.Flags().Bool("json", false, "print JSON") }
 
 func printJSON(value any) error {
 	encoder := json.NewEncoder(os.Stdout)
@@ -58,16 +57,13 @@ func printList[T any](asJSON bool, items []T, heading string, row func(T) []any)
 }
 
 func cellText(cell any) string {
-	text := fmt.Sprint(cell)
-	if when, ok := cell.(time.Time); ok {
-		if text = when.UTC().Format(time.RFC3339); when.IsZero() {
-			text = ""
-		}
+	switch when, isTime := cell.(time.Time); {
+	case isTime && when.IsZero():
+		cell = ""
+	case isTime:
+		cell = when.UTC().Format(time.RFC3339)
 	}
-	if text == "" {
-		return "-"
-	}
-	return strings.Join(strings.Fields(run.Printable(text)), " ")
+	return cmp.Or(strings.Join(strings.Fields(console.Printable(fmt.Sprint(cell))), " "), "-")
 }
 
 func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
@@ -101,7 +97,7 @@ func eachEnvironment(names []string, do func(name string) error) error {
 	var failed []string
 	for _, name := range names {
 		if err := do(name); err != nil {
-			run.Say("%s: %v", name, err)
+			console.Say("%s: %s", name, explain(err))
 			failed = append(failed, name)
 		}
 	}

@@ -8,22 +8,23 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/pillion-iac/pillion/broker"
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/state"
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/broker/tool"
+	"github.com/pillion-iac/pillion/internal/console"
 	"github.com/pillion-iac/pillion/providers/local"
 )
 
-// An app holds the flags that every command shares.
+// An app holds the catalog, and the flags that every command shares.
 type app struct {
+	catalog
 	configPath, as string
-	// identityPath is set by the commands that take --identity.
-	identityPath string
+	identityPath   string // set by the commands that take --identity
 }
 
-func newRoot() *cobra.Command {
-	a := new(app)
+func newRoot(c catalog) *cobra.Command {
+	a := &app{catalog: c}
 	root := &cobra.Command{
 		Use:           "pillion",
 		Short:         "Short-lived credentials, secrets and encrypted state for Terraform, OpenTofu and Pulumi",
@@ -35,25 +36,9 @@ func newRoot() *cobra.Command {
 	root.PersistentFlags().StringVar(&a.as, "as", "", "ask for less `access` than a rule grants: write, read, rotate or audit")
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageError(cmd, err.Error()) })
 	root.AddCommand(
-		a.initCommand(),
-		a.runCommand(),
-		a.startCommand(),
-		stopCommand(),
-		a.serveCommand(),
-		healthCommand(),
-		enterCommand(),
-		externalCommand(),
-		a.secretCommand(),
-		a.stateCommand(),
-		a.adoptCommand(),
-		a.ejectCommand(),
-		a.rotateCommand(),
-		a.keysCommand(),
-		a.verifyCommand(),
-		a.auditCommand(),
-		a.decryptCommand(),
-		a.doctorCommand(),
-		versionCommand(),
+		a.initCommand(), a.runCommand(), a.startCommand(), a.stopCommand(), a.serveCommand(), healthCommand(), a.enterCommand(),
+		a.secretCommand(), externalCommand(), a.stateCommand(), a.adoptCommand(), a.ejectCommand(),
+		a.rotateCommand(), a.keysCommand(), a.verifyCommand(), a.auditCommand(), a.decryptCommand(), a.doctorCommand(), versionCommand(),
 	)
 	return root
 }
@@ -93,7 +78,7 @@ func (a *app) config() (*config.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return config.Load(path)
+	return config.Load(path, a.forConfig())
 }
 
 // environments completes the argument ENV.
@@ -121,7 +106,10 @@ func (a *app) identities() ([]envelope.Key, error) {
 
 // sessionOptions describes a session for a command that needs at least the given access.
 func (a *app) sessionOptions(environment string, need config.Access) (opts broker.Options, err error) {
-	opts = broker.Options{Environment: environment, Need: need, Catalog: catalog, Warn: run.Say}
+	opts = broker.Options{
+		Environment: environment, Need: need, Providers: a.providers, CI: a.ci, Formats: tool.As[broker.Format](a.tools),
+		Say: func(text string) { console.Say("%s", text) }, Explain: explain,
+	}
 	if a.as != "" {
 		if opts.As, err = config.ParseAccess(a.as); err != nil {
 			return opts, fmt.Errorf("--as: %w", err)
@@ -161,17 +149,17 @@ func (a *app) audited(cmd *cobra.Command, environment string, need config.Access
 	if err = do(t); err != nil {
 		code = 1
 	}
-	t.run.End(code, run.Say)
+	t.run.End(code, session.Warn)
 	return err
 }
 
 // inState is audited for a command that works on the opened environment.
-func (a *app) inState(cmd *cobra.Command, environment string, need config.Access, do func(task, *state.Environment) error) error {
+func (a *app) inState(cmd *cobra.Command, environment string, need config.Access, do func(task, *state.Engine) error) error {
 	return a.audited(cmd, environment, need, func(t task) error {
-		env, err := t.session.State()
+		engine, err := t.session.Engine()
 		if err != nil {
 			return err
 		}
-		return do(t, env)
+		return do(t, engine)
 	})
 }

@@ -5,14 +5,17 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/serve"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/run"
+	"github.com/pillion-iac/pillion/internal/broker/server"
+	"github.com/pillion-iac/pillion/internal/broker/tool"
+	"github.com/pillion-iac/pillion/internal/console"
 )
 
 // sessionFlags adds the options that `run`, `start` and `serve` share.
-func sessionFlags(cmd *cobra.Command) *serve.Options {
-	opts, flags := new(serve.Options), cmd.Flags()
+func (a *app) sessionFlags(cmd *cobra.Command) *run.Options {
+	opts, flags := &run.Options{Shims: a.shims()}, cmd.Flags()
+	opts.Tools = tool.As[server.Tool](a.tools)
 	flags.StringVar(&opts.State, "state", "", "the state's `name`, in place of the module's directory")
 	flags.StringVar(&opts.Instance, "instance", "", "put this `name` before every state's, for a review environment")
 	flags.BoolVar(&opts.New, "new", false, "the module is new, although another state has lost its directory")
@@ -40,7 +43,7 @@ and with 126 or 127 when COMMAND could not be started.`,
 		DisableFlagsInUseLine: true,
 		ValidArgsFunction:     a.environments,
 	}
-	opts := sessionFlags(cmd)
+	opts := a.sessionFlags(cmd)
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		if cmd.Flags().NArg() > 1 { // the flag follows the command's name, and so is the command's own
 			return usageError(cmd, runOrder)
@@ -55,7 +58,11 @@ and with 126 or 127 when COMMAND could not be started.`,
 		if err != nil {
 			return err
 		}
-		return exitCode(run.Command(cmd.Context(), session, *opts, args[1:]))
+		code, err := run.Command(cmd.Context(), session, *opts, args[1], args[2:])
+		if err != nil {
+			console.Say("%s", explain(err))
+		}
+		return exitCode(code)
 	}
 	return cmd
 }

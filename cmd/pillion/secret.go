@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,11 +16,13 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/control"
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/secrets"
-	"github.com/pillion-iac/pillion/broker/state"
+	"github.com/pillion-iac/pillion/broker"
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/secrets"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -42,21 +45,20 @@ argument, which other users could see.`,
 		if (len(args) == 2) == (*envFile != "") {
 			return usageError(cmd, "give either NAME or --from-env-file")
 		}
-		return a.inState(cmd, args[0], config.Write, func(t task, _ *state.Environment) error {
+		return a.inState(cmd, args[0], config.Write, func(t task, engine *state.Engine) error {
 			values, err := secretsToSet(t.ctx, args[1:], *envFile)
 			if err != nil {
 				return err
 			}
 			names := slices.Sorted(maps.Keys(values))
 			t.run.UsedSecrets(names...)
-			errs := make([]error, len(names))
-			providers.Each(len(names), func(i int) { errs[i] = t.session.StoreSecret(t.ctx, names[i], []byte(values[names[i]])) })
-			for i, name := range names {
-				if errs[i] == nil {
-					run.Say("stored pillion://%s", name)
+			return errors.Join(parallel.Map(names, func(name string) error {
+				err := broker.StoreSecret(t.ctx, engine, name, []byte(values[name]))
+				if err == nil {
+					console.Say("stored pillion://%s", name)
 				}
-			}
-			return errors.Join(errs...)
+				return err
+			})...)
 		})
 	}
 	return cmd
@@ -88,9 +90,9 @@ func readValue(ctx context.Context, name string) ([]byte, error) {
 	// These may be meant, so they are kept. More often an editor or a shell added them.
 	switch trimmed := bytes.TrimSpace(value); {
 	case bytes.HasPrefix(value, []byte("\xff\xfe")), bytes.HasPrefix(value, []byte("\xfe\xff")):
-		run.Say("the value looks like UTF-16, and is stored byte for byte; if it is text, save it as UTF-8 and set it again")
+		console.Say("the value looks like UTF-16, and is stored byte for byte; if it is text, save it as UTF-8 and set it again")
 	case len(trimmed) < len(value) && utf8.Valid(value) && !bytes.ContainsAny(trimmed, "\r\n\x00"):
-		run.Say("the value starts or ends with blank space, which is stored as part of it")
+		console.Say("the value starts or ends with blank space, which is stored as part of it")
 	}
 	return value, err
 }
@@ -123,9 +125,9 @@ func (a *app) secretGet() *cobra.Command {
 		Args:  takes(2, 2), ValidArgsFunction: a.environments,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			name := args[1]
-			// A session has the value already, and keeps a leased one alive.
-			if session, err := control.Find(); err == nil && session.Environment == args[0] {
-				if values, err := session.Secrets([]string{name}); err == nil {
+			// A session of this very environment has the value already, and keeps a leased one alive.
+			if session, err := client.Find(); err == nil && session.Environment == args[0] && a.as == "" && a.shims().UsesConfig(session, a.configPath) {
+				if values, err := session.Secrets(name); err == nil {
 					return printValue(values[name])
 				}
 			}
@@ -181,14 +183,49 @@ func (a *app) secretRemove() *cobra.Command {
 	return &cobra.Command{
 		Use: "rm ENV NAME", Short: "Delete a stored secret", Args: takes(2, 2), ValidArgsFunction: a.environments,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return a.audited(cmd, args[0], config.Write, func(t task) error {
+			return a.inState(cmd, args[0], config.Write, func(t task, engine *state.Engine) error {
 				t.run.UsedSecrets(args[1])
-				if err := t.session.DeleteSecret(t.ctx, args[1]); err != nil {
-					return err
+				err := broker.DeleteSecret(t.ctx, engine, args[1])
+				if err == nil {
+					console.Say("deleted pillion://%s", args[1])
 				}
-				run.Say("deleted pillion://%s", args[1])
-				return nil
+				return err
 			})
+		},
+	}
+}
+
+func externalCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "external",
+		Short: `Give secrets to a data "external" block`,
+		Long: `External is the program of a data "external" block. The query {"x": "api_token"}
+gives the result {"x": "<the value of the secret api_token>"}.`,
+		Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			session, err := client.Find()
+			if err != nil {
+				return err
+			}
+			query, err := unlessInterrupted(cmd.Context(), func() (query map[string]string, err error) {
+				err = json.NewDecoder(io.LimitReader(os.Stdin, providers.MaxSecretSize)).Decode(&query)
+				return query, err
+			})
+			if err != nil {
+				return errors.New(`standard input must be one JSON object of secrets' names, such as {"x": "api_token"}`)
+			}
+			values, err := session.Secrets(slices.Collect(maps.Values(query))...)
+			if err != nil {
+				return err
+			}
+			result := map[string]string{}
+			for key, name := range query {
+				if !utf8.Valid(values[name]) {
+					return fmt.Errorf("secret %s is not text, and a result can hold only text; deliver it with `as: file`", name)
+				}
+				result[key] = string(values[name])
+			}
+			return json.NewEncoder(os.Stdout).Encode(result)
 		},
 	}
 }

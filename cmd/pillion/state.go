@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -16,54 +17,59 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/pillion-iac/pillion/broker"
-	"github.com/pillion-iac/pillion/broker/config"
-	"github.com/pillion-iac/pillion/broker/run"
-	"github.com/pillion-iac/pillion/broker/state"
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/console"
 )
 
 func (a *app) stateCommand() *cobra.Command {
-	return group("state", "List, read and mend an environment's states",
+	return group("state", "List, read and repair an environment's states",
 		a.stateList(), a.stateHistory(), a.statePull(), a.statePush(), a.stateRestore(),
 		a.stateMove(), a.stateRemove(), a.stateUnlock(), a.stateRepair())
 }
 
 // onState makes a command whose arguments are those in use: an environment, a state's name, and perhaps more.
-func (a *app) onState(use, short string, need config.Access, do func(t task, env *state.Environment, name string, rest []string) error) *cobra.Command {
+func (a *app) onState(use, short string, need config.Access, do func(t task, engine *state.Engine, name state.Name, rest []string) error) *cobra.Command {
 	arguments := strings.Count(use, " ")
 	return &cobra.Command{
 		Use: use, Short: short, Args: takes(arguments, arguments), ValidArgsFunction: a.environments,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			name, err := stateName(args[1])
-			if err != nil {
-				return err
-			}
-			return a.inState(cmd, args[0], need, func(t task, env *state.Environment) error {
+			return a.inState(cmd, args[0], need, func(t task, engine *state.Engine) error {
+				name := engine.Lookup(trimDir(args[1]))
+				if err := name.Check(); err != nil {
+					return err
+				}
 				t.run.Touched(name)
-				return do(t, env, name, args[2:])
+				return do(t, engine, name, args[2:])
 			})
 		},
 	}
 }
 
-// stateName accepts a name as a shell completes a directory's.
-func stateName(typed string) (string, error) {
-	return state.CleanName(strings.TrimSuffix(strings.TrimPrefix(typed, "./"), "/"))
-}
+// trimDir accepts a state's name as a shell completes a directory's.
+func trimDir(typed string) string { return strings.TrimSuffix(strings.TrimPrefix(typed, "./"), "/") }
 
 func (a *app) stateList() *cobra.Command {
 	cmd := &cobra.Command{Use: "list ENV", Short: "List the states, and open the current version of each", Args: takes(1, 1), ValidArgsFunction: a.environments}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		return a.inState(cmd, args[0], config.Read, func(t task, env *state.Environment) error {
-			statuses := env.List(t.ctx, env.Names())
-			err := printList(*asJSON, statuses, "NAME VERSION SIZE WRITTEN BY STATUS", func(s state.Status) []any {
+		return a.inState(cmd, args[0], config.Read, func(t task, engine *state.Engine) error {
+			type line struct {
+				state.Status
+				Problem string `json:"problem,omitempty"`
+			}
+			var lines []line
+			for _, status := range engine.List(t.ctx) {
+				lines = append(lines, line{status, problemText(status.Problem)})
+			}
+			err := printList(*asJSON, lines, "NAME VERSION SIZE WRITTEN BY STATUS", func(s line) []any {
 				if s.Current == nil {
-					return []any{s.Name, "", "", "", "", statusText(s)}
+					return []any{s.Name, "", "", "", "", statusText(s.Status)}
 				}
-				return []any{s.Name, s.Current.Number, s.Current.Size, s.Current.Time, s.Current.Author, statusText(s)}
+				return []any{s.Name, s.Current.Number, s.Current.Size, s.Current.Time, s.Current.Author, statusText(s.Status)}
 			})
-			if unreadable := len(slices.DeleteFunc(statuses, func(s state.Status) bool { return s.Problem == "" })); unreadable > 0 {
+			if unreadable := len(slices.DeleteFunc(lines, func(s line) bool { return s.Problem == "" })); unreadable > 0 {
 				return fmt.Errorf("%s cannot be read", count(unreadable, "state"))
 			}
 			return err
@@ -74,8 +80,8 @@ func (a *app) stateList() *cobra.Command {
 
 func statusText(s state.Status) string {
 	switch {
-	case s.Problem != "":
-		return "unreadable: " + s.Problem
+	case s.Problem != nil:
+		return "unreadable: " + problemText(s.Problem)
 	case s.Lock != nil:
 		return "locked by " + s.Lock.String()
 	case s.EjectedTo != "":
@@ -90,12 +96,20 @@ func statusText(s state.Status) string {
 
 func (a *app) stateHistory() *cobra.Command {
 	var asJSON *bool
-	cmd := a.onState("history ENV NAME", "List a state's versions", config.Read, func(t task, env *state.Environment, name string, _ []string) error {
-		entries, err := env.History(t.ctx, name)
+	cmd := a.onState("history ENV NAME", "List a state's versions", config.Read, func(t task, engine *state.Engine, name state.Name, _ []string) error {
+		entries, err := engine.History(t.ctx, name)
 		if err != nil {
 			return err
 		}
-		return printList(*asJSON, entries, "VERSION SIZE WRITTEN BY ID NOTE", func(e state.Entry) []any {
+		type line struct {
+			state.Entry
+			Problem string `json:"problem,omitempty"`
+		}
+		var lines []line
+		for _, entry := range entries {
+			lines = append(lines, line{entry, problemText(entry.Problem)})
+		}
+		return printList(*asJSON, lines, "VERSION SIZE WRITTEN BY ID NOTE", func(e line) []any {
 			note := e.Problem
 			if e.Unlisted {
 				note = strings.TrimSuffix("not listed by the head; "+note, "; ")
@@ -110,18 +124,18 @@ func (a *app) stateHistory() *cobra.Command {
 func (a *app) statePull() *cobra.Command {
 	var cmd *cobra.Command
 	var number int
-	cmd = a.onState("pull ENV NAME", "Print a state, byte for byte as it was stored", config.Read, func(t task, env *state.Environment, name string, _ []string) (err error) {
+	cmd = a.onState("pull ENV NAME", "Print a state, byte for byte as it was stored", config.Read, func(t task, engine *state.Engine, name state.Name, _ []string) (err error) {
 		var snapshot state.Snapshot
 		if cmd.Flags().Changed("version") {
-			snapshot, err = env.ReadVersion(t.ctx, name, number)
+			snapshot, err = engine.ReadVersion(t.ctx, name, number)
 		} else {
-			snapshot, err = env.Read(t.ctx, name)
+			snapshot, err = engine.Read(t.ctx, name)
 		}
 		if err != nil {
 			return err
 		}
 		if snapshot.Content == nil {
-			return fmt.Errorf("%w: %q; see `%s`", state.ErrNoState, name, state.Command("state list", env.Name()))
+			return state.Errorf(state.ErrNoState, engine.Name(), name.String(), "%v: %q", state.ErrNoState, name)
 		}
 		_, err = snapshot.Content.WriteTo(os.Stdout)
 		return err
@@ -132,13 +146,13 @@ func (a *app) statePull() *cobra.Command {
 
 func (a *app) statePush() *cobra.Command {
 	var force bool
-	cmd := a.onState("push ENV NAME FILE", "Store a plain or sealed state file, or - for standard input", config.Write, func(t task, _ *state.Environment, name string, rest []string) error {
+	cmd := a.onState("push ENV NAME FILE", "Store a plain or sealed state file, or - for standard input", config.Write, func(t task, engine *state.Engine, name state.Name, rest []string) error {
 		// A push holds two states at once, in memory that has no pointers and is cheap to collect.
 		debug.SetGCPercent(20)
-		upload, err := unlessInterrupted(t.ctx, func() (broker.Upload, error) { return readUpload(t, name, rest[0], force) })
+		upload, err := unlessInterrupted(t.ctx, func() (broker.Upload, error) { return readUpload(t.ctx, engine, name, rest[0], force) })
 		var version state.Version
 		if err == nil {
-			version, err = t.run.Push(t.ctx, name, upload, force)
+			version, err = t.run.Push(t.ctx, engine, name, upload, force)
 		}
 		if err != nil {
 			source := rest[0]
@@ -147,14 +161,14 @@ func (a *app) statePush() *cobra.Command {
 			}
 			return fmt.Errorf("%s was not pushed: %w", source, err)
 		}
-		run.Say("stored version %d of state %s", version.Number, name)
+		console.Say("stored version %d of state %s", version.Number, name)
 		return nil
 	})
-	cmd.Flags().BoolVar(&force, "force", false, "accept another lineage, an older serial, or a sealed file whose data key was struck")
+	cmd.Flags().BoolVar(&force, "force", false, "accept another lineage, an older serial, or a sealed file whose data key was revoked")
 	return cmd
 }
 
-func readUpload(t task, name, path string, force bool) (broker.Upload, error) {
+func readUpload(ctx context.Context, engine *state.Engine, name state.Name, path string, force bool) (broker.Upload, error) {
 	file, err := openInput(path)
 	if err != nil {
 		return broker.Upload{}, err
@@ -166,7 +180,7 @@ func readUpload(t task, name, path string, force bool) (broker.Upload, error) {
 		if err != nil {
 			return broker.Upload{}, err
 		}
-		return t.session.OpenUpload(t.ctx, name, sealed, force)
+		return broker.OpenUpload(ctx, engine, name, sealed, force)
 	}
 	if info, err := file.Stat(); err == nil && info.Size() > envelope.MaxContentSize {
 		return broker.Upload{}, fmt.Errorf("it is %w", envelope.ErrTooLarge)
@@ -180,38 +194,35 @@ func readUpload(t task, name, path string, force bool) (broker.Upload, error) {
 }
 
 func (a *app) stateRestore() *cobra.Command {
-	return a.onState("restore ENV NAME N", "Add version N again, as the newest", config.Write, func(t task, _ *state.Environment, name string, rest []string) error {
+	return a.onState("restore ENV NAME N", "Add version N again, as the newest", config.Write, func(t task, engine *state.Engine, name state.Name, rest []string) error {
 		number, err := strconv.Atoi(rest[0])
 		if err != nil {
 			return fmt.Errorf("%q is not a version's number; see `pillion state history`", rest[0])
 		}
-		version, err := t.run.Restore(t.ctx, name, number)
+		version, err := t.run.Restore(t.ctx, engine, name, number)
 		if err == nil {
-			run.Say("version %d of state %s is a copy of version %d; plan, to see how the infrastructure differs from it", version.Number, name, number)
+			console.Say("version %d of state %s is a copy of version %d; plan, to see how the infrastructure differs from it", version.Number, name, number)
 		}
 		return err
 	})
 }
 
 func (a *app) stateMove() *cobra.Command {
-	return a.onState("mv ENV NAME NEW-NAME", "Rename a state, with its history", config.Write, func(t task, env *state.Environment, name string, rest []string) error {
-		to, err := stateName(rest[0])
-		if err != nil {
-			return err
-		}
-		t.run.Touched(to)
-		if err = env.Move(t.ctx, name, to, t.run.Holder("state mv")); err == nil {
-			run.Say("state %s is now %s", name, to)
+	return a.onState("mv ENV NAME NEW-NAME", "Rename a state, with its history", config.Write, func(t task, engine *state.Engine, name state.Name, rest []string) error {
+		to := trimDir(rest[0])
+		err := t.run.Move(t.ctx, engine, name, to)
+		if err == nil {
+			console.Say("state %s is now %s", name, to)
 		}
 		return err
 	})
 }
 
 func (a *app) stateRemove() *cobra.Command {
-	return a.onState("rm ENV NAME", "Make a state read as empty; its history stays for history.days", config.Write, func(t task, env *state.Environment, name string, _ []string) error {
-		err := env.Remove(t.ctx, name, t.run.Holder("state rm"))
+	return a.onState("rm ENV NAME", "Make a state read as empty; its history stays for history.days", config.Write, func(t task, engine *state.Engine, name state.Name, _ []string) error {
+		err := engine.Remove(t.ctx, name, t.run.Holder("state rm"))
 		if err == nil {
-			run.Say("state %s is removed, and no resource was destroyed; `pillion state restore` brings it back for %s", name, count(t.session.Config.History.Days, "day"))
+			console.Say("state %s is removed, and no resource was destroyed; `pillion state restore` brings it back for %s", name, count(t.session.Config.History.Days, "day"))
 		}
 		return err
 	})
@@ -219,16 +230,15 @@ func (a *app) stateRemove() *cobra.Command {
 
 func (a *app) stateUnlock() *cobra.Command {
 	var id string
-	cmd := a.onState("unlock ENV NAME", "Release the lock of a run that is over", config.Write, func(t task, env *state.Environment, name string, _ []string) error {
-		holder, err := env.ForceUnlock(t.ctx, name, id)
+	cmd := a.onState("unlock ENV NAME", "Release the lock of a run that is over", config.Write, func(t task, _ *state.Engine, name state.Name, _ []string) error {
+		holder, err := t.run.ForceUnlock(t.ctx, name, id)
 		switch {
 		case err != nil:
 			return err
 		case holder == nil:
-			run.Say("state %s is not locked", name)
+			console.Say("state %s is not locked", name)
 		default:
-			t.run.Broke(name, holder)
-			run.Say("released the lock on state %s, which was held by %s", name, holder)
+			console.Say("released the lock on state %s, which was held by %s", name, holder)
 		}
 		return nil
 	})
@@ -238,26 +248,27 @@ func (a *app) stateUnlock() *cobra.Command {
 
 func (a *app) stateRepair() *cobra.Command {
 	var force bool
-	cmd := a.onState("repair ENV NAME", "Rebuild a lost or outdated head from the versions beside it", config.Write, func(t task, env *state.Environment, name string, _ []string) error {
-		mended, err := env.Repair(t.ctx, name, force)
+	cmd := a.onState("repair ENV NAME", "Rebuild a lost or outdated head from the versions beside it", config.Write, func(t task, engine *state.Engine, name state.Name, _ []string) error {
+		repaired, err := engine.Repair(t.ctx, name, force)
 		if err != nil {
 			return err
 		}
-		snapshot, err := env.Read(t.ctx, name)
+		snapshot, err := engine.Read(t.ctx, name)
+		if err != nil {
+			return err
+		}
 		verdict, outcome := "needs no repair", "is empty"
-		if mended {
+		if repaired {
 			verdict = "is repaired"
 		}
-		if v := snapshot.Version; snapshot.Content != nil {
+		v := snapshot.Version
+		if snapshot.Content != nil {
 			outcome = fmt.Sprintf("is at version %d, written %s by %s", v.Number, cellText(v.Time), v.Author)
 		}
-		if err != nil {
-			return err
-		}
-		run.Say("state %s %s, and %s", name, verdict, outcome)
-		missing, err := t.run.NoteMissingRecords(t.ctx, env, name)
+		console.Say("state %s %s, and %s", name, verdict, outcome)
+		missing, err := t.run.NoteMissingRecords(t.ctx, engine, name)
 		if len(missing) > 0 {
-			run.Say("%s that wrote it left no audit record, which this command's record now says", count(len(missing), "run"))
+			console.Say("%s that wrote it left no audit record, which this command's record now says", count(len(missing), "run"))
 		}
 		if errors.Is(err, state.ErrNoState) { // it was locked once, and never written
 			return nil

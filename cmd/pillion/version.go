@@ -13,12 +13,10 @@ import (
 // version is set by a release's linker flags.
 var version string
 
-// A build describes this program.
 type build struct {
-	Version string `json:"version"`
-	Commit  string `json:"commit"`
-	// Modified says that the source differed from the commit.
-	Modified bool   `json:"modified"`
+	Version  string `json:"version"`
+	Commit   string `json:"commit"`
+	Modified bool   `json:"modified"` // the source differed from the commit
 	Go       string `json:"go"`
 	Platform string `json:"platform"`
 	FIPS     bool   `json:"fips140"`

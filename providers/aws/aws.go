@@ -5,32 +5,85 @@ package aws
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/http"
-	"os"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/aws/arn"
 	"github.com/aws/aws-sdk-go-v2/aws/ratelimit"
-	"github.com/aws/aws-sdk-go-v2/aws/retry"
+	awsretry "github.com/aws/aws-sdk-go-v2/aws/retry"
 	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/smithy-go"
 	"github.com/aws/smithy-go/logging"
 
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/retry"
 	"github.com/pillion-iac/pillion/providers"
 )
+
+// Vendor is Amazon Web Services, as a providers.Vendor.
+type Vendor struct{}
+
+func (Vendor) Name() string                         { return "aws" }
+func (Vendor) NewSettings() providers.LoginSettings { return &Settings{} }
+
+func (Vendor) Connect(settings providers.Settings) providers.Catalog {
+	a := New(settings)
+	return providers.Catalog{
+		Logins:  []providers.Login{a},
+		Stores:  map[string]func(string) (providers.Store, error){"s3": a.S3, "dynamodb": a.DynamoDB},
+		Keys:    map[string]func(string) (envelope.Key, error){"awskms": a.KMS},
+		Secrets: map[string]providers.SecretSource{"awssm": a.SecretsManager(), "awsssm": a.SSM()},
+	}
+}
+
+// Settings say which IAM role to assume.
+type Settings struct {
+	// Role is the ARN of the role to assume.
+	Role string `json:"role,omitempty"`
+	// Region serves STS, the store, keys, secrets and the child.
+	Region string `json:"region,omitempty"`
+	// Duration is how long each set of credentials lasts, such as 4h; the default is 1h.
+	Duration string `json:"duration,omitempty"`
+	// SAMLProvider is the ARN of a SAML provider. With it, TokenEnv holds a base64 assertion.
+	SAMLProvider string `json:"saml_provider,omitempty"`
+	// Audience is asked of the CI system; the default is sts.amazonaws.com.
+	Audience string `json:"audience,omitempty"`
+	// TokenEnv names the variable that holds the token for this login.
+	TokenEnv string `json:"token_env,omitempty"`
+}
+
+func (s *Settings) Token() providers.TokenUse {
+	return providers.TokenUse{Audience: s.Audience, Env: s.TokenEnv, Trades: s.Role != "", Opaque: s.SAMLProvider != ""}
+}
+
+func (s *Settings) Check() (key string, problem error) {
+	if s.Role != "" && !strings.HasPrefix(s.Role, "arn:") {
+		return "role", errors.New("`role` must be a whole ARN: arn:aws:iam::ACCOUNT:role/NAME")
+	}
+	return "", nil
+}
+
+func (*Settings) Reserved() environ.Patterns {
+	return environ.Patterns{"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_CONTAINER_*", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"}
+}
+
+func (s *Settings) DefaultRegion() string { return s.Region }
 
 // defaultRegion serves where any region will do: STS and S3-compatible servers.
 const defaultRegion = "us-east-1"
 
 // An Account is a session's access to AWS. It implements providers.Login.
 type Account struct {
+	Vendor
 	settings providers.Settings
-	login    providers.AWSLogin
+	login    *Settings
 	config   func() (aws.Config, error)
 	role     providers.Renewing[aws.Credentials]
 	warning  sync.Once
@@ -38,11 +91,9 @@ type Account struct {
 
 // New returns an account that logs in on first use.
 func New(settings providers.Settings) *Account {
-	a := &Account{settings: settings}
-	if settings.AWS != nil {
-		a.login = *settings.AWS
-	}
-	a.config = sync.OnceValues(a.loadConfig)
+	login, _ := settings.Logins[Vendor{}.Name()].(*Settings)
+	a := &Account{settings: settings, login: cmp.Or(login, &Settings{})}
+	a.config = parallel.Once(a.loadConfig)
 	a.role.Fetch = a.assumeRole
 	return a
 }
@@ -72,8 +123,11 @@ func (a *Account) roleConfig() (aws.Config, error) {
 	if env.BaseEndpoint != "" && !aws.ToBool(env.IgnoreConfiguredEndpoints) {
 		cfg.BaseEndpoint = &env.BaseEndpoint
 	}
-	cfg.Credentials = sealedErrors(func(ctx context.Context) (aws.Credentials, error) {
+	cfg.Credentials = aws.CredentialsProviderFunc(func(ctx context.Context) (aws.Credentials, error) {
 		credentials, _, err := a.role.Get(ctx)
+		if err != nil {
+			err = credentialsError{err}
+		}
 		return credentials, err
 	})
 	return cfg, err
@@ -89,10 +143,10 @@ func ownConfig() (aws.Config, error) {
 		cfg.Region = ""
 	}
 	chain := cfg.Credentials
-	cfg.Credentials = sealedErrors(func(ctx context.Context) (aws.Credentials, error) {
+	cfg.Credentials = aws.CredentialsProviderFunc(func(ctx context.Context) (aws.Credentials, error) {
 		credentials, err := chain.Retrieve(ctx)
 		if err != nil {
-			err = fmt.Errorf("found no AWS credentials: %w\n  Run `aws sso login` or set AWS_PROFILE; in CI, give the environment an aws role and the job an OIDC token", err)
+			err = credentialsError{fmt.Errorf("found no AWS credentials: %w\n  Run `aws sso login` or set AWS_PROFILE; in CI, give the environment an aws role and the job an OIDC token", err)}
 		}
 		return credentials, err
 	})
@@ -110,33 +164,127 @@ func httpClient(cfg aws.Config) (*http.Client, error) {
 			bundle = cmp.Or(bundle, source.CustomCABundle)
 		}
 	}
-	client := &http.Client{
-		Transport:     providers.HTTPClient().Transport,
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	transport, err := providers.TrustingTransport(bundle)
+	if err != nil {
+		return nil, fmt.Errorf("AWS_CA_BUNDLE or the profile's ca_bundle: %w", err)
 	}
-	if bundle == "" {
-		return client, nil
-	}
-	pem, err := os.ReadFile(bundle)
-	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM(pem) {
-		return nil, fmt.Errorf("the CA bundle %s (AWS_CA_BUNDLE): %w", bundle, cmp.Or(err, errors.New("it holds no PEM certificate")))
-	}
-	transport := providers.NewTransport()
-	transport.TLSClientConfig = &tls.Config{RootCAs: roots}
-	client.Transport = providers.Guard(transport)
-	return client, nil
+	return &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}, nil
 }
 
 // briefRetries rides out a blip. The state engine waits out anything longer.
 func briefRetries() aws.Retryer {
-	return retry.NewStandard(func(o *retry.StandardOptions) {
+	return awsretry.NewStandard(func(o *awsretry.StandardOptions) {
 		o.MaxAttempts, o.RateLimiter = 3, ratelimit.None
 		// Other servers than AWS's have their own names for being busy.
-		o.Retryables = append(o.Retryables, retry.RetryableHTTPStatusCode{Codes: map[int]struct{}{http.StatusTooManyRequests: {}}})
-		o.Backoff = retry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
-			pause := 50 * time.Millisecond << attempt
-			return pause/2 + rand.N(pause), nil
+		o.Retryables = append(o.Retryables, awsretry.RetryableHTTPStatusCode{Codes: map[int]struct{}{http.StatusTooManyRequests: {}}})
+		o.Backoff = awsretry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
+			return retry.Backoff{First: 100 * time.Millisecond, Max: time.Second}.Pause(attempt), nil
 		})
 	})
+}
+
+// A location is a parsed URL, and where to ask for the resource that it names.
+type location struct {
+	providers.URL
+	region   string
+	endpoint *string
+	// lastRegion serves when no other is set.
+	lastRegion string
+}
+
+// locate parses a URL that may have the option region, and those in known.
+func locate(form providers.Form, raw string, known ...string) (location, error) {
+	u, err := form.Parse(raw, append([]string{"region"}, known...)...)
+	if err != nil {
+		return location{}, err
+	}
+	at := location{URL: u, region: u.Options["region"]}
+	if resource, err := arn.Parse(strings.TrimPrefix(u.Name, "/")); err == nil {
+		if at.region != "" && at.region != resource.Region {
+			return at, fmt.Errorf("the URL's ARN is in %s, but its region option says %s; remove the option", resource.Region, at.region)
+		}
+		at.Name, at.region = resource.String(), resource.Region
+	}
+	if endpoint := u.Options["endpoint"]; endpoint != "" {
+		if !strings.Contains(endpoint, "://") {
+			endpoint = "https://" + endpoint
+		}
+		endpoint, err = providers.BaseURL("the URL's endpoint", endpoint)
+		at.endpoint = &endpoint
+	}
+	return at, err
+}
+
+// lazily returns a function that builds a service's client for a location on first use.
+func lazily[Client, Options any](a *Account, at location, build func(aws.Config, ...func(*Options)) *Client, options ...func(*Options)) func() (*Client, error) {
+	return parallel.Once(func() (*Client, error) {
+		cfg, err := a.config()
+		if err != nil {
+			return nil, err
+		}
+		cfg.Region = cmp.Or(at.region, cfg.Region, at.lastRegion)
+		if cfg.Region == "" {
+			return nil, fmt.Errorf("no AWS region is set for %s; set `aws: {region: ...}` or AWS_REGION, or add ?region= to its URL", at.Name)
+		}
+		return build(cfg, options...), nil
+	})
+}
+
+// call runs one of a client's operations, such as (*kms.Client).Encrypt, once lazily has built the client.
+func call[Client, Options, In, Out any](ctx context.Context, lazy func() (*Client, error),
+	operation func(*Client, context.Context, *In, ...func(*Options)) (*Out, error), in *In, options ...func(*Options),
+) (*Out, error) {
+	client, err := lazy()
+	if err != nil {
+		return nil, err
+	}
+	return operation(client, ctx, in, options...)
+}
+
+// A credentialsError has no Unwrap, so that what STS or SSO answered is never
+// taken for the answer of the service that needed the credentials.
+type credentialsError struct{ cause error }
+
+func (e credentialsError) Error() string        { return e.cause.Error() }
+func (e credentialsError) Is(target error) bool { return errors.Is(e.cause, target) }
+
+// codeOf returns the service's name for an error, or "" if no service answered.
+func codeOf(err error) string {
+	if answer, ok := errors.AsType[smithy.APIError](err); ok {
+		return answer.ErrorCode()
+	}
+	return ""
+}
+
+// denied reports whether a policy refused the call.
+func denied(err error) bool {
+	return strings.HasPrefix(codeOf(err), "AccessDenied") || codeOf(err) == "Forbidden"
+}
+
+// brief strips the SDK's layers from an error.
+func brief(err error) error {
+	if cause, ok := errors.AsType[credentialsError](err); ok {
+		return cause
+	}
+	if answer, ok := errors.AsType[smithy.APIError](err); ok {
+		return errors.New(strings.TrimRight(answer.ErrorCode()+": "+answer.ErrorMessage(), ":. "))
+	}
+	if operation, ok := errors.AsType[*smithy.OperationError](err); ok {
+		return operation.Err
+	}
+	return err
+}
+
+// explain says what failed, why, and the next step if there is one.
+func explain(what string, err error, next string) error {
+	switch codeOf(err) {
+	case "ExpiredToken", "ExpiredTokenException", "InvalidAccessKeyId", "InvalidClientTokenId", "UnrecognizedClientException", "SignatureDoesNotMatch":
+		next = "the AWS credentials are wrong or have expired, so log in again"
+	case "RequestTimeTooSkewed", "RequestExpired", "RequestInTheFuture":
+		next = "this machine's clock is wrong, so set it right"
+	}
+	if next == "" {
+		return fmt.Errorf("%s: %w", what, brief(err))
+	}
+	return fmt.Errorf("%s: %w; %s", what, brief(err), next)
 }

@@ -10,7 +10,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/aws"
 	"github.com/pillion-iac/pillion/providers/providertest"
@@ -35,7 +36,7 @@ func TestMain(m *testing.M) {
 // person is an account on the credentials in env.
 func person(t *testing.T, env map[string]string) *aws.Account {
 	rig.Setenv(t, env)
-	return aws.New(providers.Settings{Warn: t.Errorf})
+	return aws.New(providers.Settings{Tokens: providers.NoTokens{}, Warn: t.Errorf})
 }
 
 // stubbed is an account whose every request goes to handler, and is counted.
@@ -60,22 +61,15 @@ func actionOf(r *http.Request) string {
 	return action
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func TestBadURLs(t *testing.T) {
-	account := aws.New(providers.Settings{})
-	catalog := providers.Catalog{Stores: map[string]func(string) (providers.Store, error){"s3": account.S3, "dynamodb": account.DynamoDB}}
+	account := aws.New(providers.Settings{Tokens: providers.NoTokens{}})
+	catalog := aws.Vendor{}.Connect(providers.Settings{Tokens: providers.NoTokens{}})
 	for url, want := range map[string]string{
 		"s3://":                                 "a name",
 		"s3:bucket":                             "a name",
 		"s3:///prefix":                          "plain name",
 		"s3://key:hunter2@bucket":               "plain name",
-		"s3://b?regoin=hunter2":                 `unknown option "regoin"`,
+		"s3://b?regoin=hunter2":                 "unknown option; it takes only region",
 		"s3://b?region=a&region=b":              "exactly one value",
 		"s3://b?region=":                        "exactly one value",
 		"s3://b/100%":                           "%25",
@@ -86,7 +80,8 @@ func TestBadURLs(t *testing.T) {
 		"dynamodb://table/prefix":               "no prefix",
 	} {
 		_, err := catalog.Store(url)
-		if providertest.Failure(t, err, want); strings.Contains(err.Error(), "hunter2") {
+		providertest.Failure(t, err, want)
+		if strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("the error repeats the URL: %v", err)
 		}
 	}
@@ -96,9 +91,9 @@ func TestBadURLs(t *testing.T) {
 
 func TestMissingRegionOrCredentials(t *testing.T) {
 	_, calls := stubbed(t, failing(http.StatusBadRequest, "Unexpected"))
-	_, err := must(person(t, map[string]string{"AWS_REGION": ""}).KMS("awskms://alias/a")).Wrap(t.Context(), make([]byte, 32), "b")
+	_, err := must.Get(person(t, map[string]string{"AWS_REGION": ""}).KMS("awskms://alias/a")).Wrap(t.Context(), make([]byte, 32), "b")
 	providertest.Failure(t, err, "no AWS region", "AWS_REGION")
-	_, _, err = must(person(t, map[string]string{"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}).S3("s3://b")).Get(t.Context(), "k", 1)
+	_, _, err = must.Get(person(t, map[string]string{"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}).S3("s3://b")).Get(t.Context(), "k", 1)
 	providertest.Failure(t, err, "found no AWS credentials", "aws sso login")
 	if calls.Load() != 0 {
 		t.Errorf("%d requests were sent", calls.Load())

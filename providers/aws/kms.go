@@ -13,13 +13,11 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/kms"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
 
-const (
-	// rotationTimeout bounds the wait for KMS, which finishes a rotation after it answers.
-	rotationTimeout = 15 * time.Minute
-	rotationPoll    = 2 * time.Second
-)
+// rotationTimeout bounds the wait for KMS, which finishes a rotation after it answers.
+const rotationTimeout = 15 * time.Minute
 
 // A kmsKey records the key's ARN as a wrap's version. KMS keeps all of a key's
 // material for as long as the key, so there is no finer version to retire.
@@ -30,23 +28,21 @@ type kmsKey struct {
 
 // KMS opens awskms://ID-ARN-OR-ALIAS. The key is also a providers.KeyRotator.
 func (a *Account) KMS(raw string) (envelope.Key, error) {
-	at, err := locate(raw, "endpoint", "awssdk")
+	at, err := locate("awskms://ID-ARN-OR-ALIAS", raw, "endpoint", "awssdk")
 	if err != nil {
-		return nil, badURL("awskms://ID-ARN-OR-ALIAS", err)
+		return nil, err
 	}
-	name := strings.TrimPrefix(at.name, "/")
+	name := strings.TrimPrefix(at.Name, "/")
 	id := "awskms://" + name
 	// One alias names a different key in each region.
 	if at.region != "" && !arn.IsARN(name) {
 		id += "?region=" + at.region
 	}
-	return &kmsKey{id, name, lazily(a, at, func(cfg aws.Config) *kms.Client {
-		return kms.NewFromConfig(cfg, func(o *kms.Options) { o.BaseEndpoint = cmp.Or(at.endpoint, o.BaseEndpoint) })
-	})}, nil
+	endpoint := func(o *kms.Options) { o.BaseEndpoint = cmp.Or(at.endpoint, o.BaseEndpoint) }
+	return &kmsKey{id, name, lazily(a, at, kms.NewFromConfig, endpoint)}, nil
 }
 
-func (k *kmsKey) ID() string { return k.id }
-
+func (k *kmsKey) ID() string    { return k.id }
 func (k *kmsKey) isAlias() bool { return strings.Contains(k.name, "alias/") }
 
 func encryptionContext(binding string) map[string]string {
@@ -54,11 +50,7 @@ func encryptionContext(binding string) map[string]string {
 }
 
 func (k *kmsKey) Wrap(ctx context.Context, dataKey []byte, binding string) (envelope.Wrap, error) {
-	client, err := k.client()
-	if err != nil {
-		return envelope.Wrap{}, err
-	}
-	out, err := client.Encrypt(ctx, &kms.EncryptInput{KeyId: &k.name, Plaintext: dataKey, EncryptionContext: encryptionContext(binding)})
+	out, err := call(ctx, k.client, (*kms.Client).Encrypt, &kms.EncryptInput{KeyId: &k.name, Plaintext: dataKey, EncryptionContext: encryptionContext(binding)})
 	if err != nil {
 		return envelope.Wrap{}, kmsError("Encrypt", err)
 	}
@@ -66,12 +58,8 @@ func (k *kmsKey) Wrap(ctx context.Context, dataKey []byte, binding string) (enve
 }
 
 func (k *kmsKey) Unwrap(ctx context.Context, wrap envelope.Wrap, binding string) ([]byte, error) {
-	client, err := k.client()
-	if err != nil {
-		return nil, err
-	}
 	// Without KeyId the ciphertext would choose the key, even in a stranger's account.
-	out, err := client.Decrypt(ctx, &kms.DecryptInput{KeyId: &k.name, CiphertextBlob: wrap.Data, EncryptionContext: encryptionContext(binding)})
+	out, err := call(ctx, k.client, (*kms.Client).Decrypt, &kms.DecryptInput{KeyId: &k.name, CiphertextBlob: wrap.Data, EncryptionContext: encryptionContext(binding)})
 	switch code := codeOf(err); {
 	case code == "IncorrectKeyException", err == nil && !k.mayBe(aws.ToString(out.KeyId)):
 		return nil, fmt.Errorf("%w: another KMS key made this wrap%s", envelope.ErrWrongKey, k.recordedKey(wrap))
@@ -98,7 +86,6 @@ func (k *kmsKey) recordedKey(wrap envelope.Wrap) string {
 	return fmt.Sprintf("\n  If an alias was repointed or the key replaced, and you know the recorded key as yours, list %.200q under old_keys", "awskms://"+wrap.Version)
 }
 
-// RotateKey implements providers.KeyRotator with an on-demand rotation.
 func (k *kmsKey) RotateKey(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, rotationTimeout)
 	defer cancel()
@@ -124,19 +111,14 @@ func (k *kmsKey) RotateKey(ctx context.Context) error {
 	if _, err := client.RotateKeyOnDemand(ctx, &kms.RotateKeyOnDemandInput{KeyId: key}, once); err != nil {
 		return kmsError("RotateKeyOnDemand", err)
 	}
-	for {
+	err = cloud.Poll.Until(ctx, func() (bool, error) {
 		now, err := countRotations(ctx, client, key)
-		if err != nil {
-			return fmt.Errorf("KMS began the rotation, but has not been seen to finish; once it has, run `pillion rotate` without --master: %w", err)
-		}
-		if now > before {
-			return nil
-		}
-		select {
-		case <-time.After(rotationPoll):
-		case <-ctx.Done():
-		}
+		return now > before, err
+	})
+	if err != nil {
+		return fmt.Errorf("KMS began the rotation, but has not been seen to finish; once it has, run `pillion rotate` without --master: %w", err)
 	}
+	return nil
 }
 
 func countRotations(ctx context.Context, client *kms.Client, key *string) (count int, err error) {

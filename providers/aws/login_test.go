@@ -18,7 +18,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/config"
 	"github.com/aws/aws-sdk-go-v2/service/sts"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/aws"
 	"github.com/pillion-iac/pillion/providers/providertest"
@@ -51,6 +52,7 @@ func child(ctx context.Context) error {
 // A job is a CI job on a runner that has AWS credentials of its own.
 type job struct {
 	providers.Settings
+	login    *aws.Settings
 	issuer   *rig.Issuer
 	sts      *rig.STS
 	warnings []string
@@ -60,7 +62,8 @@ func newJob(t *testing.T) *job {
 	j := &job{issuer: rig.NewIssuer(t)}
 	j.sts = rig.NewSTS(t, j.issuer)
 	j.Tokens, j.SessionName = j.issuer, "acme/infra run 42 by renovate[bot] ü "+strings.Repeat("x", 64)
-	j.AWS = &providers.AWSLogin{Role: rig.AWSRole, Region: "eu-west-1"}
+	j.login = &aws.Settings{Role: rig.AWSRole, Region: "eu-west-1"}
+	j.Logins = providers.Logins{"aws": j.login}
 	j.Warn = func(format string, args ...any) { j.warnings = append(j.warnings, fmt.Sprintf(format, args...)) }
 	emptyBucket := httptest.NewServer(failing(http.StatusNotFound, "NoSuchKey"))
 	t.Cleanup(emptyBucket.Close)
@@ -70,7 +73,7 @@ func newJob(t *testing.T) *job {
 
 // reach uses the account's credentials on a store that accepts only valid ones.
 func reach(t *testing.T, account *aws.Account) error {
-	_, _, err := must(account.S3("s3://b")).Get(t.Context(), "k", 1)
+	_, _, err := must.Get(account.S3("s3://b")).Get(t.Context(), "k", 1)
 	if errors.Is(err, providers.ErrNotFound) {
 		return nil
 	}
@@ -78,19 +81,20 @@ func reach(t *testing.T, account *aws.Account) error {
 }
 
 func fetch(t *testing.T, at rig.LoginEndpoint, token string) (status int, body string) {
-	req := must(http.NewRequestWithContext(t.Context(), http.MethodGet, at.Set["AWS_CONTAINER_CREDENTIALS_FULL_URI"], nil))
+	req := must.Get(http.NewRequestWithContext(t.Context(), http.MethodGet, at.Set["AWS_CONTAINER_CREDENTIALS_FULL_URI"], nil))
 	req.Header.Set("Authorization", token)
 	response, err := http.DefaultClient.Do(req)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer response.Body.Close()
-	return response.StatusCode, string(must(io.ReadAll(response.Body)))
+	return response.StatusCode, string(must.Get(io.ReadAll(response.Body)))
 }
 
 func TestChildAndStoreOutliveTheirCredentials(t *testing.T) {
+	rig.WaitsForExpiry(t)
 	j := newJob(t)
-	j.sts.Lifetime, j.AWS.Duration = 3*time.Second, "2h"
+	j.sts.Lifetime, j.login.Duration = 3*time.Second, "2h"
 	home := t.TempDir()
 	profile := "[default]\naws_access_key_id = AKIAPROFILE\naws_secret_access_key = x\n"
 	if err := errors.Join(os.Mkdir(filepath.Join(home, ".aws"), 0o700), os.WriteFile(filepath.Join(home, ".aws", "credentials"), []byte(profile), 0o600)); err != nil {
@@ -111,6 +115,7 @@ func TestChildAndStoreOutliveTheirCredentials(t *testing.T) {
 }
 
 func TestRefusedRenewal(t *testing.T) {
+	rig.WaitsForExpiry(t)
 	j := newJob(t)
 	j.sts.Lifetime = 2 * time.Second
 	account := aws.New(j.Settings)
@@ -124,7 +129,8 @@ func TestRefusedRenewal(t *testing.T) {
 		t.Errorf("the child got %d %s", status, body)
 	}
 	err := reach(t, account)
-	if providertest.Failure(t, err, rig.AWSRole, "refused"); strings.Contains(err.Error(), "s3:GetObject") {
+	providertest.Failure(t, err, rig.AWSRole, "refused")
+	if strings.Contains(err.Error(), "s3:GetObject") {
 		t.Errorf("STS's refusal is blamed on the bucket: %v", err)
 	}
 	if calls := j.sts.Calls.Load(); calls > 5 {
@@ -162,7 +168,7 @@ func TestUntrustedSubjectIsExplainedWithoutRetryOrFallback(t *testing.T) {
 func TestRoleIgnoresTheRunnersProfile(t *testing.T) {
 	j := newJob(t)
 	rig.Setenv(t, map[string]string{"AWS_PROFILE": "missing", "AWS_REGION": ""})
-	j.AWS.Region = ""
+	j.login.Region = ""
 	if err := reach(t, aws.New(j.Settings)); err != nil {
 		t.Fatal(err)
 	}
@@ -170,12 +176,12 @@ func TestRoleIgnoresTheRunnersProfile(t *testing.T) {
 
 func TestBadLoginSettings(t *testing.T) {
 	j := newJob(t)
-	for want, login := range map[string]providers.AWSLogin{
+	for want, login := range map[string]aws.Settings{
 		"15m to 12h":            {Role: rig.AWSRole, Duration: "3600"},
 		"audience elsewhere":    {Role: rig.AWSRole, Audience: "elsewhere"},
 		"base64 SAML assertion": {Role: rig.AWSRole, SAMLProvider: rig.AWSSAMLProvider},
 	} {
-		j.AWS = &login
+		*j.login = login
 		providertest.Failure(t, aws.New(j.Settings).Open(t.Context()), want)
 	}
 }
@@ -183,14 +189,15 @@ func TestBadLoginSettings(t *testing.T) {
 func TestFinalTokenWarnsOnce(t *testing.T) {
 	j := newJob(t)
 	j.Tokens = rig.FinalToken{Issuer: j.issuer}
-	if rig.ServeLogin(t, aws.New(j.Settings)); len(j.warnings) != 1 || !strings.Contains(j.warnings[0], "AWS credentials are good until") {
+	rig.ServeLogin(t, aws.New(j.Settings))
+	if len(j.warnings) != 1 || !strings.Contains(j.warnings[0], "AWS credentials are good until") {
 		t.Fatalf("got warnings %q", j.warnings)
 	}
 }
 
 func TestSAML(t *testing.T) {
 	j := newJob(t)
-	j.Tokens, j.AWS.SAMLProvider, j.AWS.TokenEnv = nil, rig.AWSSAMLProvider, "ASSERTION"
+	j.Tokens, j.login.SAMLProvider, j.login.TokenEnv = providers.NoTokens{}, rig.AWSSAMLProvider, "ASSERTION"
 	t.Setenv("ASSERTION", j.sts.Assertion[:76]+"\r\n"+j.sts.Assertion[76:]+"\n")
 	account := aws.New(j.Settings)
 	at := rig.ServeLogin(t, account)
@@ -203,13 +210,25 @@ func TestSAML(t *testing.T) {
 
 func TestPersonKeepsTheirOwnCredentials(t *testing.T) {
 	j := newJob(t)
-	j.Tokens = nil
+	j.Tokens = providers.NoTokens{}
 	account := aws.New(j.Settings)
 	if err := account.Open(t.Context()); err != nil || j.sts.Calls.Load() != 0 {
 		t.Fatalf("got %v after %d exchanges", err, j.sts.Calls.Load())
 	}
-	child := must(account.Child(providers.Endpoint{}))
+	child := must.Get(account.Child(providers.Endpoint{}))
 	if len(child.Unset) != 0 || child.Handler != nil || !maps.Equal(child.Set, map[string]string{"AWS_REGION": "eu-west-1", "AWS_DEFAULT_REGION": "eu-west-1"}) {
 		t.Errorf("got %+v", child)
+	}
+}
+
+func TestChildHasOnlyAnEmptyDefaultProfile(t *testing.T) {
+	child := rig.ServeLogin(t, aws.New(newJob(t).Settings))
+	if profiles := must.Get(os.ReadFile(child.Set["AWS_CONFIG_FILE"])); string(profiles) != "[default]\n" || child.Blank["AWS_PROFILE"] != "default" {
+		t.Errorf("got the profiles %q, and the blanks %v", profiles, child.Blank)
+	}
+	for name, want := range map[string]bool{"AWS_PROFILE": true, "AWS_CONFIG_FILE": true, "AWS_SECRET_ACCESS_KEY": false, "AWS_CONTAINER_AUTHORIZATION_TOKEN": false} {
+		if child.Restorable.Match(name) != want {
+			t.Errorf("whether %s can be restored is not %v", name, want)
+		}
 	}
 }

@@ -24,43 +24,37 @@ import (
 )
 
 type bucket struct {
-	name string
-	// prefix is empty or ends in a slash.
-	prefix string
+	name   string
+	prefix string // empty or ends in a slash
 	client func() (*s3.Client, error)
 }
 
 // S3 opens s3://BUCKET/PREFIX, on AWS or an S3-compatible server.
 func (a *Account) S3(raw string) (providers.Store, error) {
-	const form = "s3://BUCKET/PREFIX"
-	at, err := locate(raw, "endpoint", "use_path_style", "s3ForcePathStyle", "awssdk")
+	const form providers.Form = "s3://BUCKET/PREFIX"
+	at, err := locate(form, raw, "endpoint", "use_path_style", "s3ForcePathStyle", "awssdk")
 	if err != nil {
-		return nil, badURL(form, err)
+		return nil, err
 	}
-	name, prefix, _ := strings.Cut(at.name, "/")
+	name, prefix := at.Bucket()
 	if name == "" || strings.ContainsAny(name, ":@ ") {
-		return nil, badURL(form, errors.New("BUCKET is a plain name; a server's address goes in ?endpoint=, and credentials in the environment"))
+		return nil, form.Refuse("the URL's bucket must be a plain name; a server's address goes in ?endpoint=, and credentials in the environment")
 	}
-	if prefix = strings.Trim(prefix, "/"); prefix != "" {
-		prefix += "/"
-	}
-	pathStyle, err := strconv.ParseBool(cmp.Or(at.options["use_path_style"], at.options["s3ForcePathStyle"], "false"))
+	pathStyle, err := strconv.ParseBool(cmp.Or(at.Options["use_path_style"], at.Options["s3ForcePathStyle"], "false"))
 	if err != nil {
-		return nil, badURL(form, errors.New("use_path_style and s3ForcePathStyle are true or false"))
+		return nil, form.Refuse("the URL's use_path_style and s3ForcePathStyle must be true or false")
 	}
 	if at.endpoint != nil || os.Getenv("AWS_ENDPOINT_URL_S3") != "" || os.Getenv("AWS_ENDPOINT_URL") != "" {
 		at.lastRegion = defaultRegion
 	}
-	return &bucket{name, prefix, lazily(a, at, func(cfg aws.Config) *s3.Client {
-		return s3.NewFromConfig(cfg, func(o *s3.Options) {
-			o.BaseEndpoint = cmp.Or(at.endpoint, o.BaseEndpoint)
-			host := hostOf(o.BaseEndpoint)
-			o.UsePathStyle = pathStyle || host == "localhost" || net.ParseIP(host) != nil
-			o.ContinueHeaderThresholdBytes = -1
-			// Objects are authenticated when they are opened, and the SDK's checksums would copy every body.
-			o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
-			o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
-		})
+	return &bucket{name, prefix, lazily(a, at, s3.NewFromConfig, func(o *s3.Options) {
+		o.BaseEndpoint = cmp.Or(at.endpoint, o.BaseEndpoint)
+		host := hostOf(o.BaseEndpoint)
+		o.UsePathStyle = pathStyle || host == "localhost" || net.ParseIP(host) != nil
+		o.ContinueHeaderThresholdBytes = -1
+		// Objects are authenticated when they are opened, and the SDK's checksums would copy every body.
+		o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
+		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 	})}, nil
 }
 
@@ -73,11 +67,7 @@ func hostOf(endpoint *string) string {
 }
 
 func (b *bucket) Get(ctx context.Context, key string, limit int64) ([]byte, string, error) {
-	client, err := b.client()
-	if err != nil {
-		return nil, "", err
-	}
-	out, err := client.GetObject(ctx, &s3.GetObjectInput{Bucket: &b.name, Key: new(b.prefix + key)})
+	out, err := call(ctx, b.client, (*s3.Client).GetObject, &s3.GetObjectInput{Bucket: &b.name, Key: new(b.prefix + key)})
 	// Not any 404: a missing bucket, a proxy and a wrong endpoint give one too.
 	if codeOf(err) == "NoSuchKey" {
 		err = providers.ErrNotFound
@@ -131,11 +121,7 @@ func (b *bucket) tagOf(etag *string) (string, error) {
 }
 
 func (b *bucket) Delete(ctx context.Context, key string) error {
-	client, err := b.client()
-	if err != nil {
-		return err
-	}
-	_, err = client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: &b.name, Key: new(b.prefix + key)})
+	_, err := call(ctx, b.client, (*s3.Client).DeleteObject, &s3.DeleteObjectInput{Bucket: &b.name, Key: new(b.prefix + key)})
 	if err != nil && codeOf(err) != "NoSuchKey" {
 		return b.explain("delete", key, err, "s3:DeleteObject")
 	}
@@ -143,14 +129,10 @@ func (b *bucket) Delete(ctx context.Context, key string) error {
 }
 
 func (b *bucket) List(ctx context.Context, prefix string) ([]providers.Entry, error) {
-	client, err := b.client()
-	if err != nil {
-		return nil, err
-	}
 	var entries []providers.Entry
 	in := &s3.ListObjectsV2Input{Bucket: &b.name, Prefix: new(b.prefix + prefix)}
 	for {
-		page, err := client.ListObjectsV2(ctx, in)
+		page, err := call(ctx, b.client, (*s3.Client).ListObjectsV2, in)
 		if err != nil {
 			return nil, b.explain("list", prefix, err, "s3:ListBucket")
 		}

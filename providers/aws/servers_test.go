@@ -12,7 +12,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/aws"
 	"github.com/pillion-iac/pillion/providers/providertest"
@@ -21,22 +22,22 @@ import (
 func testS3(t *testing.T, server *rig.S3Server, account *aws.Account) {
 	server.Bucket(t, "states")
 	t.Run("Layout", func(t *testing.T) {
-		must(must(account.S3("s3://states/a%20b/")).Put(t.Context(), "c/d=e", []byte("content"), providers.Absent))
+		must.Get(must.Get(account.S3("s3://states/a%20b/")).Put(t.Context(), "c/d=e", []byte("content"), providers.Absent))
 		if got := server.Objects(t, "states"); len(got) != 1 || string(got["a b/c/d=e"]) != "content" {
 			t.Errorf("the bucket holds %q", got)
 		}
 		server.PutObject(t, "states", "f/g", []byte("outside"))
-		if got, _, err := must(account.S3("s3://states")).Get(t.Context(), "f/g", 10); string(got) != "outside" {
+		if got, _, err := must.Get(account.S3("s3://states")).Get(t.Context(), "f/g", 10); string(got) != "outside" {
 			t.Errorf("got %q, %v", got, err)
 		}
 	})
 	var stores int
 	providertest.Store(t, func(*testing.T) providers.Store {
 		stores++
-		return must(account.S3("s3://states/team/" + strings.Repeat("p", stores)))
+		return must.Get(account.S3("s3://states/team/" + strings.Repeat("p", stores)))
 	})
 	t.Run("MissingBucket", func(t *testing.T) {
-		store := must(account.S3("s3://mistyped/prod"))
+		store := must.Get(account.S3("s3://mistyped/prod"))
 		_, _, err := store.Get(t.Context(), "environment", 1)
 		providertest.Failure(t, err, "s3://mistyped/prod/environment", "bucket's name")
 		_, err = store.List(t.Context(), "")
@@ -47,14 +48,14 @@ func testS3(t *testing.T, server *rig.S3Server, account *aws.Account) {
 func TestSeaweed(t *testing.T) {
 	server := rig.NewSeaweed(t)
 	testS3(t, server, person(t, server.Env()))
-	_, _, err := must(person(t, map[string]string{"AWS_SECRET_ACCESS_KEY": "wrong"}).S3("s3://states")).Get(t.Context(), "k", 1)
+	_, _, err := must.Get(person(t, map[string]string{"AWS_SECRET_ACCESS_KEY": "wrong"}).S3("s3://states")).Get(t.Context(), "k", 1)
 	providertest.Failure(t, err, "log in again")
 }
 
 // oneAtATime stands before moto, which checks a condition and writes in two steps.
 func oneAtATime(t *testing.T, target string) string {
 	var mu sync.Mutex
-	proxy := httputil.NewSingleHostReverseProxy(must(url.Parse(target)))
+	proxy := httputil.NewSingleHostReverseProxy(must.Get(url.Parse(target)))
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		mu.Lock()
 		defer mu.Unlock()
@@ -82,7 +83,7 @@ func testDynamoDB(t *testing.T, moto *rig.Moto, account *aws.Account) {
 		name := fmt.Sprint("locks", tables)
 		moto.Table(t, name)
 		moto.Call(t, "dynamodb", "PutItem", map[string]any{"TableName": name, "Item": map[string]any{"LockID": map[string]string{"S": "terraform-md5"}}})
-		return must(account.DynamoDB("dynamodb://" + name))
+		return must.Get(account.DynamoDB("dynamodb://" + name))
 	}
 	providertest.Store(t, open)
 	store := open(t)
@@ -91,16 +92,16 @@ func testDynamoDB(t *testing.T, moto *rig.Moto, account *aws.Account) {
 	}
 	_, _, err := store.Get(t.Context(), "terraform-md5", 1)
 	providertest.Failure(t, err, "not written by Pillion")
-	_, _, err = must(account.DynamoDB("dynamodb://mistyped")).Get(t.Context(), "head", 1)
+	_, _, err = must.Get(account.DynamoDB("dynamodb://mistyped")).Get(t.Context(), "head", 1)
 	providertest.Failure(t, err, "table's name", "LockID")
 }
 
 func testKMS(t *testing.T, moto *rig.Moto, account *aws.Account) {
 	arn, dataKey := moto.Key(t, "state"), bytes.Repeat([]byte{7}, 32)
-	providertest.Key(t, must(account.KMS("awskms://"+arn)), must(account.KMS("awskms://"+moto.Key(t, ""))))
+	providertest.Key(t, must.Get(account.KMS("awskms://"+arn)), must.Get(account.KMS("awskms://"+moto.Key(t, ""))))
 
-	byAlias := must(account.KMS("awskms://alias/state"))
-	wrap := must(byAlias.Wrap(t.Context(), dataKey, "b"))
+	byAlias := must.Get(account.KMS("awskms://alias/state"))
+	wrap := must.Get(byAlias.Wrap(t.Context(), dataKey, "b"))
 	if wrap.Version != arn {
 		t.Errorf("the wrap records %q, want %q", wrap.Version, arn)
 	}
@@ -111,11 +112,11 @@ func testKMS(t *testing.T, moto *rig.Moto, account *aws.Account) {
 		t.Errorf("got rotations %v, want one", got)
 	}
 	for _, name := range []string{"alias/state", "/" + arn, arn[strings.LastIndex(arn, "/")+1:] + "?region=" + rig.AWSRegion} {
-		if got, err := must(account.KMS("awskms://"+name)).Unwrap(t.Context(), wrap, "b"); !bytes.Equal(got, dataKey) {
+		if got, err := must.Get(account.KMS("awskms://"+name)).Unwrap(t.Context(), wrap, "b"); !bytes.Equal(got, dataKey) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
-	_, err := must(account.KMS("awskms://alias/mistyped")).Wrap(t.Context(), dataKey, "b")
+	_, err := must.Get(account.KMS("awskms://alias/mistyped")).Wrap(t.Context(), dataKey, "b")
 	providertest.Failure(t, err, "key's name")
 }
 

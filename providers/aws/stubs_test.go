@@ -17,7 +17,8 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -43,8 +44,9 @@ func TestS3FailuresAreNeverAMissingObject(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			account, calls := stubbed(t, test.handler)
-			_, _, err := must(account.S3("s3://b/p")).Get(t.Context(), "k", 100)
-			if providertest.Failure(t, err, want); calls.Load() != test.calls {
+			_, _, err := must.Get(account.S3("s3://b/p")).Get(t.Context(), "k", 100)
+			providertest.Failure(t, err, want)
+			if calls.Load() != test.calls {
 				t.Errorf("got %d requests, want %d", calls.Load(), test.calls)
 			}
 		})
@@ -53,7 +55,7 @@ func TestS3FailuresAreNeverAMissingObject(t *testing.T) {
 
 func TestS3ConcurrentWriteIsAConflict(t *testing.T) {
 	account, _ := stubbed(t, failing(http.StatusConflict, "ConditionalRequestConflict"))
-	if _, err := must(account.S3("s3://b")).Put(t.Context(), "k", nil, `"tag"`); !errors.Is(err, providers.ErrConflict) {
+	if _, err := must.Get(account.S3("s3://b")).Put(t.Context(), "k", nil, `"tag"`); !errors.Is(err, providers.ErrConflict) {
 		t.Fatal(err)
 	}
 }
@@ -71,7 +73,7 @@ func TestS3PutIsOnePlainRequestThatSurvivesThrottling(t *testing.T) {
 		}
 		w.Header().Set("ETag", `"1"`)
 	})
-	if tag := must(must(account.S3("s3://b")).Put(t.Context(), "k", data, providers.Absent)); tag != `"1"` || calls.Load() != 2 {
+	if tag := must.Get(must.Get(account.S3("s3://b")).Put(t.Context(), "k", data, providers.Absent)); tag != `"1"` || calls.Load() != 2 {
 		t.Fatalf("got tag %s after %d requests", tag, calls.Load())
 	}
 }
@@ -80,7 +82,7 @@ func TestS3ListingCutShortIsAnError(t *testing.T) {
 	account, _ := stubbed(t, func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprint(w, "<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>")
 	})
-	_, err := must(account.S3("s3://b")).List(t.Context(), "")
+	_, err := must.Get(account.S3("s3://b")).List(t.Context(), "")
 	providertest.Failure(t, err, "cut the listing short")
 }
 
@@ -91,17 +93,23 @@ func TestEndpointOptionAndCABundle(t *testing.T) {
 	defer server.Close()
 	bundle := filepath.Join(t.TempDir(), "ca.pem")
 	get := func(bundle string) error {
-		_, _, err := must(person(t, map[string]string{"AWS_CA_BUNDLE": bundle}).S3("s3://b?endpoint="+server.Listener.Addr().String())).Get(t.Context(), "k", 1)
+		_, _, err := must.Get(person(t, map[string]string{"AWS_CA_BUNDLE": bundle}).S3("s3://b?endpoint="+server.Listener.Addr().String())).Get(t.Context(), "k", 1)
 		return err
 	}
 	stubbed(t, failing(http.StatusBadRequest, "TheOptionOutranksTheVariable"))
 	providertest.Failure(t, get(""), "certificate")
-	providertest.Failure(t, get(bundle), "ca.pem")
+	t.Setenv("AWS_CA_BUNDLE", bundle)
+	early := must.Get(person(t, nil).S3("s3://b?endpoint=" + server.URL))
+	_, _, err := early.Get(t.Context(), "k", 1)
+	providertest.Failure(t, err, "ca.pem")
 	if err := os.WriteFile(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	if err := get(bundle); !errors.Is(err, providers.ErrNotFound) {
 		t.Fatal(err)
+	}
+	if _, _, err := early.Get(t.Context(), "k", 1); !errors.Is(err, providers.ErrNotFound) {
+		t.Errorf("a store remembers that the bundle was missing: %v", err)
 	}
 }
 
@@ -113,12 +121,13 @@ func TestKMSAsksOnlyTheConfiguredKey(t *testing.T) {
 	} {
 		account, _ := stubbed(t, func(w http.ResponseWriter, r *http.Request) {
 			var in struct{ KeyID string }
-			if _ = json.NewDecoder(r.Body).Decode(&in); in.KeyID != want[0] || !strings.Contains(r.Header.Get("Authorization"), want[1]) {
+			_ = json.NewDecoder(r.Body).Decode(&in)
+			if in.KeyID != want[0] || !strings.Contains(r.Header.Get("Authorization"), want[1]) {
 				t.Errorf("%s asked for %q with %s", url, in.KeyID, r.Header.Get("Authorization"))
 			}
 			rig.AWSError(w, r, http.StatusBadRequest, "IncorrectKeyException", "stub")
 		})
-		_, err := must(account.KMS(url)).Unwrap(t.Context(), envelope.Wrap{Version: recorded, Data: []byte("x")}, "b")
+		_, err := must.Get(account.KMS(url)).Unwrap(t.Context(), envelope.Wrap{Version: recorded, Data: []byte("x")}, "b")
 		if !errors.Is(err, envelope.ErrWrongKey) || !strings.Contains(err.Error(), recorded+`" under old_keys`) {
 			t.Error(err)
 		}
@@ -128,7 +137,7 @@ func TestKMSAsksOnlyTheConfiguredKey(t *testing.T) {
 func TestKMSOutageIsNotAWrongKey(t *testing.T) {
 	for code, want := range map[string]string{"AccessDeniedException": "kms:Decrypt", "DisabledException": "enable", "ThrottlingException": "Throttling"} {
 		account, _ := stubbed(t, failing(http.StatusBadRequest, code))
-		_, err := must(account.KMS("awskms://alias/a")).Unwrap(t.Context(), envelope.Wrap{Data: []byte("x")}, "b")
+		_, err := must.Get(account.KMS("awskms://alias/a")).Unwrap(t.Context(), envelope.Wrap{Data: []byte("x")}, "b")
 		providertest.Failure(t, err, want)
 	}
 }
@@ -147,7 +156,7 @@ func TestKMSRotation(t *testing.T) {
 				answer(w, r)
 			}
 		})
-		err = must(account.KMS("awskms://alias/a")).(providers.KeyRotator).RotateKey(t.Context())
+		err = must.Get(account.KMS("awskms://alias/a")).(providers.KeyRotator).RotateKey(t.Context())
 		return asks.Load(), lists.Load(), err
 	}
 	if asked, listed, err := rotate(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "{}") }); err != nil || asked != 1 || listed != 3 {
@@ -155,7 +164,8 @@ func TestKMSRotation(t *testing.T) {
 	}
 	for code, want := range map[string]string{"LimitExceededException": "25 times", "RequestTimeoutException": "RotateKeyOnDemand"} {
 		asked, _, err := rotate(failing(http.StatusBadRequest, code))
-		if providertest.Failure(t, err, want); asked != 1 {
+		providertest.Failure(t, err, want)
+		if asked != 1 {
 			t.Errorf("%s: asked %d times", code, asked)
 		}
 	}
@@ -187,11 +197,13 @@ func TestSecretsManagerBatches(t *testing.T) {
 	for i := range 50 {
 		values[fmt.Sprint("awssm://s", i)] = fmt.Sprint("s", i)
 	}
-	if wantValues(t, account.SecretsManager(), values); calls.Load() != 3 {
+	wantValues(t, account.SecretsManager(), values)
+	if calls.Load() != 3 {
 		t.Errorf("50 secrets took %d requests, want 3", calls.Load())
 	}
 	secrets := account.SecretsManager().Read(t.Context(), []string{"awssm://denied", "awssm://s1"})
-	if providertest.Failure(t, secrets[0].Err, "secretsmanager:GetSecretValue"); string(secrets[1].Value) != "s1" {
+	providertest.Failure(t, secrets[0].Err, "secretsmanager:GetSecretValue")
+	if string(secrets[1].Value) != "s1" {
 		t.Errorf("got %+v beside a denied secret", secrets[1])
 	}
 	batchDenied.Store(true)

@@ -17,12 +17,13 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/bloberror"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/blockblob"
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
+	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/lease"
 
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
 
-const blobForm = "azblob://CONTAINER/PREFIX"
+const blobForm providers.Form = "azblob://CONTAINER/PREFIX"
 
 type blobStore struct {
 	client       *container.Client
@@ -31,34 +32,32 @@ type blobStore struct {
 
 // Blob opens the store at azblob://CONTAINER/PREFIX.
 func (a *Account) Blob(rawURL string) (providers.Store, error) {
-	at, err := cloud.Parse(rawURL, blobForm, "storage_account", "endpoint")
+	at, err := blobForm.Parse(rawURL, "storage_account", "endpoint")
 	if err != nil {
 		return nil, err
 	}
-	if !cloud.IsName(at.Host, "-") {
-		return nil, fmt.Errorf("%w; the storage account goes in ?storage_account=NAME", cloud.Malformed(blobForm))
+	name, prefix := at.Bucket()
+	if !providers.IsName(name, "-") || !providers.IsPlainPath(prefix+"object") {
+		return nil, blobForm.Refuse("the URL needs a container's name, and no empty, . or .. part; the storage account goes in ?storage_account=NAME")
 	}
-	account := cmp.Or(at.Options.Get("storage_account"), os.Getenv("AZURE_STORAGE_ACCOUNT"))
-	if !cloud.IsName(account, "") {
+	account := cmp.Or(at.Options["storage_account"], os.Getenv("AZURE_STORAGE_ACCOUNT"))
+	if !providers.IsName(account, "") {
 		return nil, errors.New("name the storage account, in letters and digits, with ?storage_account=NAME or AZURE_STORAGE_ACCOUNT")
 	}
-	endpoint, err := cloud.BaseURL("the Blob Storage endpoint",
-		cmp.Or(at.Options.Get("endpoint"), os.Getenv("AZURE_STORAGE_SERVICE_ENDPOINT"), "https://"+account+".blob.core.windows.net"))
+	endpoint, err := providers.BaseURL("the Blob Storage endpoint",
+		cmp.Or(at.Options["endpoint"], os.Getenv("AZURE_STORAGE_SERVICE_ENDPOINT"), "https://"+account+".blob.core.windows.net"))
 	if err != nil {
 		return nil, err
 	}
-	client, err := a.containerClient(account, endpoint+"/"+at.Host)
-	if err != nil {
-		return nil, err
-	}
-	return blobStore{client: client, name: at.Host, prefix: at.Prefix()}, nil
+	client, err := a.containerClient(account, endpoint+"/"+name)
+	return blobStore{client: client, name: name, prefix: prefix}, err
 }
 
 func (a *Account) containerClient(account, address string) (*container.Client, error) {
 	options := &container.ClientOptions{ClientOptions: clientOptions()}
 	key, sas := strings.TrimSpace(os.Getenv("AZURE_STORAGE_KEY")), strings.TrimSpace(os.Getenv("AZURE_STORAGE_SAS_TOKEN"))
 	switch {
-	case a.federated() || key+sas == "":
+	case a.federated || key+sas == "":
 		return container.NewClient(address, credential{a}, options)
 	case key != "":
 		shared, err := container.NewSharedKeyCredential(account, key)
@@ -85,7 +84,7 @@ func (s blobStore) Get(ctx context.Context, key string, limit int64) ([]byte, st
 	}
 	defer reply.Body.Close()
 	if reply.ContentLength == nil || reply.ETag == nil {
-		return nil, "", s.failed("reading", key, errIncomplete)
+		return nil, "", s.failed("reading", key, cloud.ErrIncomplete)
 	}
 	data, err := providers.ReadObject(reply.Body, *reply.ContentLength, limit)
 	if err != nil {
@@ -102,14 +101,14 @@ func (s blobStore) List(ctx context.Context, prefix string) ([]providers.Entry, 
 	for pager.More() {
 		page, err := pager.NextPage(ctx)
 		if err == nil && page.Segment == nil {
-			err = errIncomplete
+			err = cloud.ErrIncomplete
 		}
 		if err != nil {
 			return nil, s.failed("listing", prefix, err)
 		}
 		for _, item := range page.Segment.BlobItems {
 			if item.Name == nil || item.Properties == nil || item.Properties.ContentLength == nil {
-				return nil, s.failed("listing", prefix, errIncomplete)
+				return nil, s.failed("listing", prefix, cloud.ErrIncomplete)
 			}
 			// An account with a hierarchical namespace lists its directories as blobs.
 			if item.Metadata["hdi_isfolder"] == nil {
@@ -132,7 +131,7 @@ func (s blobStore) Put(ctx context.Context, key string, data []byte, ifTag strin
 		err = providers.ErrConflict
 	}
 	if err == nil && reply.ETag == nil {
-		err = errIncomplete
+		err = cloud.ErrIncomplete
 	}
 	if err != nil {
 		return "", s.failed("writing", key, err)
@@ -146,6 +145,19 @@ func (s blobStore) Delete(ctx context.Context, key string) error {
 		return s.failed("deleting", key, err)
 	}
 	return nil
+}
+
+var _ providers.Leaser = blobStore{}
+
+func (s blobStore) Leased(ctx context.Context, key string) (bool, error) {
+	reply, err := s.client.NewBlobClient(s.prefix+key).GetProperties(ctx, nil)
+	switch {
+	case bloberror.HasCode(err, bloberror.BlobNotFound):
+		return false, nil
+	case err != nil:
+		return false, s.failed("reading", key, err)
+	}
+	return reply.LeaseStatus != nil && *reply.LeaseStatus == lease.StatusTypeLocked, nil
 }
 
 func (s blobStore) failed(doing, key string, err error) error {

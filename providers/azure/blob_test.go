@@ -7,8 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
-	"github.com/pillion-iac/pillion/internal/rig/azurerig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
+	"github.com/pillion-iac/pillion/internal/test/rig/azurerig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -17,10 +18,12 @@ func TestBlob(t *testing.T) {
 	j, azurite := newJob(t), azurerig.NewAzurite(t)
 	rig.Setenv(t, azurite.Env(), map[string]string{"AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential"})
 	container := azurite.Container(t)
-	open := func(*testing.T) providers.Store { return must(j.Blob(container + "/" + rand.Text())) }
-	person := func(storeURL string) providers.Store { return must(New(providers.Settings{}).Blob(storeURL)) }
+	open := func(*testing.T) providers.Store { return must.Get(j.Blob(container + "/" + rand.Text())) }
+	person := func(storeURL string) providers.Store {
+		return must.Get(New(providers.Settings{Tokens: providers.NoTokens{}}).Blob(storeURL))
+	}
 	wrongSignature := base64.StdEncoding.EncodeToString([]byte("tangerine"))
-	wrongSAS := must(url.ParseQuery(azurite.SAS))
+	wrongSAS := must.Get(url.ParseQuery(azurite.SAS))
 	wrongSAS.Set("sig", wrongSignature)
 
 	t.Run("Conformance", func(t *testing.T) { providertest.Store(t, open) })
@@ -29,16 +32,16 @@ func TestBlob(t *testing.T) {
 			t.Setenv(name, value)
 			storeURL := azurite.Container(t) + "/team%20a/prod/"
 			store := person(storeURL)
-			must(store.Put(t.Context(), "states/a", []byte("sealed"), providers.Absent))
+			must.Get(store.Put(t.Context(), "states/a", []byte("sealed"), providers.Absent))
 			got, _, err := store.Get(t.Context(), "states/a", 10)
 			dump := azurite.Dump(t, storeURL)
-			if err != nil || string(got) != "sealed" || string(dump["team a/prod/states/a"]) != "sealed" || len(must(store.List(t.Context(), ""))) != 1 {
+			if err != nil || string(got) != "sealed" || string(dump["team a/prod/states/a"]) != "sealed" || len(must.Get(store.List(t.Context(), ""))) != 1 {
 				t.Fatalf("got %q, %v, from a container that holds %q", got, err, dump)
 			}
 		})
 	}
 	t.Run("MissingContainer", func(t *testing.T) {
-		providertest.BrokenStore(t, must(j.Blob("azblob://missing/prod")), "the container does not exist")
+		providertest.BrokenStore(t, must.Get(j.Blob("azblob://missing/prod")), "the container does not exist")
 	})
 	t.Run("Forbidden", func(t *testing.T) {
 		t.Setenv("AZURE_STORAGE_SAS_TOKEN", wrongSAS.Encode())
@@ -48,7 +51,7 @@ func TestBlob(t *testing.T) {
 		t.Setenv("AZURE_STORAGE_KEY", azurite.Key)
 		refused := newJob(t)
 		refused.entra.Subject = "another"
-		providertest.BrokenStore(t, must(refused.Blob(container)), "refused this job's token")
+		providertest.BrokenStore(t, must.Get(refused.Blob(container)), "refused this job's token")
 	})
 	t.Run("SASStaysOutOfErrors", func(t *testing.T) {
 		t.Setenv("AZURE_STORAGE_SAS_TOKEN", wrongSAS.Encode())
@@ -64,10 +67,10 @@ func TestBlob(t *testing.T) {
 
 func TestBadURLs(t *testing.T) {
 	t.Setenv("AZURE_STORAGE_ACCOUNT", "")
-	account := New(providers.Settings{})
+	account := New(providers.Settings{Tokens: providers.NoTokens{}})
 	for storeURL, phrase := range map[string]string{
 		"azblob://state":                            "AZURE_STORAGE_ACCOUNT",
-		"azblob://state?account=a":                  "takes only storage_account and endpoint",
+		"azblob://state?account=a":                  "takes only storage_account, endpoint",
 		"azblob://acme.blob.core.windows.net/state": "storage_account=NAME",
 	} {
 		_, err := account.Blob(storeURL)
@@ -75,7 +78,7 @@ func TestBadURLs(t *testing.T) {
 	}
 	for keyURL, phrase := range map[string]string{
 		"azurekeyvault://a.example/keys/k/0123":            "without a version",
-		"azurekeyvault://a.example/secrets/k":              keyForm,
+		"azurekeyvault://a.example/secrets/k":              string(keyForm),
 		"azurekeyvault://acme/keys/k":                      "whole name",
 		"azurekeyvault://a.example/keys/k?algorithm=RSA15": "unknown option",
 	} {

@@ -16,24 +16,22 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/policy"
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/runtime"
-	"github.com/Azure/azure-sdk-for-go/sdk/azcore/streaming"
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 
-	"github.com/pillion-iac/pillion/providers/internal/cloud"
+	"github.com/pillion-iac/pillion/providers"
 )
 
 // trade exchanges the CI token for an Entra token. It takes one request, where
 // azidentity would first make two more to discover the endpoint.
 func (a *Account) trade(ctx context.Context, to target) (grant, time.Time, error) {
-	login := a.settings.Azure
-	if !cloud.IsName(login.TenantID, "-.") || login.ClientID == "" {
+	if !providers.IsName(a.login.TenantID, "-.") || a.login.ClientID == "" {
 		return grant{}, time.Time{}, errors.New("the azure login needs a tenant_id (an id or a domain) and a client_id to trade this job's token")
 	}
-	authority, err := cloud.BaseURL("AZURE_AUTHORITY_HOST", cmp.Or(os.Getenv("AZURE_AUTHORITY_HOST"), "https://login.microsoftonline.com"))
+	authority, err := providers.BaseURL("AZURE_AUTHORITY_HOST", cmp.Or(os.Getenv("AZURE_AUTHORITY_HOST"), "https://login.microsoftonline.com"))
 	if err != nil {
 		return grant{}, time.Time{}, err
 	}
-	token, err := a.settings.Tokens.Token(ctx, cmp.Or(login.Audience, "api://AzureADTokenExchange"), login.TokenEnv)
+	token, err := a.settings.Tokens.Token(ctx, cmp.Or(a.login.Audience, "api://AzureADTokenExchange"), a.login.TokenEnv)
 	if err != nil {
 		return grant{}, time.Time{}, err
 	}
@@ -44,9 +42,9 @@ func (a *Account) trade(ctx context.Context, to target) (grant, time.Time, error
 		Description string `json:"error_description"`
 	}
 	asked := time.Now()
-	status, err := postForm(ctx, authority+"/"+login.TenantID+"/oauth2/v2.0/token", url.Values{
+	status, err := postForm(ctx, authority+"/"+a.login.TenantID+"/oauth2/v2.0/token", url.Values{
 		"grant_type":            {"client_credentials"},
-		"client_id":             {login.ClientID},
+		"client_id":             {a.login.ClientID},
 		"scope":                 {to.resource + defaultScope},
 		"client_assertion_type": {"urn:ietf:params:oauth:client-assertion-type:jwt-bearer"},
 		"client_assertion":      {token.JWT},
@@ -62,22 +60,19 @@ func (a *Account) trade(ctx context.Context, to target) (grant, time.Time, error
 		if strings.HasPrefix(cause, "AADSTS70021") {
 			cause += " (a new federated credential can take some minutes to work)"
 		}
-		return grant{}, time.Time{}, token.Refused("Entra client "+login.ClientID, errors.New(cause))
+		return grant{}, time.Time{}, token.Refused("Entra client "+a.login.ClientID, errors.New(cause))
 	}
 	return grant{}, time.Time{}, fmt.Errorf("Entra gave no token for %s: HTTP %d: %s", to.resource, status, cause)
 }
 
-// postForm sends form, with the SDK's retries, and decodes the reply whatever its status.
+// postForm sends form, with retries, and decodes the reply whatever its status.
 func postForm(ctx context.Context, address string, form url.Values, reply any) (status int, err error) {
-	req, err := runtime.NewRequest(ctx, http.MethodPost, address)
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, address, strings.NewReader(form.Encode()))
 	if err != nil {
 		return 0, err
 	}
-	if err := req.SetBody(streaming.NopCloser(strings.NewReader(form.Encode())), "application/x-www-form-urlencoded"); err != nil {
-		return 0, err
-	}
-	options := clientOptions()
-	resp, err := runtime.NewPipeline("pillion", "v1.0.0", runtime.PipelineOptions{}, &options).Do(req)
+	req.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+	resp, err := providers.RetryingClient(providers.HTTPClient().Transport).Do(req)
 	if err != nil {
 		return 0, err
 	}
@@ -104,10 +99,7 @@ func (a *Account) borrow(ctx context.Context, to target) (grant, time.Time, erro
 // ownCredential is the SDK's default chain, except that `az login` comes before
 // the metadata address, on which a laptop would wait at every run.
 func (a *Account) ownCredential() (azcore.TokenCredential, error) {
-	var tenant string
-	if a.settings.Azure != nil {
-		tenant = a.settings.Azure.TenantID
-	}
+	tenant := a.login.TenantID
 	// Key Vault's challenge names the vault's tenant, which may be spelled otherwise or have the person as a guest.
 	anyTenant := []string{"*"}
 	usual, err := azidentity.NewDefaultAzureCredential(&azidentity.DefaultAzureCredentialOptions{TenantID: tenant, AdditionallyAllowedTenants: anyTenant})

@@ -15,8 +15,9 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/policy"
 	"github.com/Azure/azure-sdk-for-go/sdk/azidentity"
 
-	"github.com/pillion-iac/pillion/internal/rig"
-	"github.com/pillion-iac/pillion/internal/rig/azurerig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
+	"github.com/pillion-iac/pillion/internal/test/rig/azurerig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -58,17 +59,12 @@ func newJob(t *testing.T) job {
 	issuer := rig.NewIssuer(t)
 	entra := azurerig.NewEntra(t, issuer)
 	rig.Setenv(t, entra.Env())
-	return job{New(providers.Settings{Logins: providers.Logins{Azure: entra.Login()}, Tokens: issuer, Warn: t.Errorf}), issuer, entra}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
+	login := &Settings{TenantID: azurerig.TenantID, ClientID: azurerig.ClientID, SubscriptionID: azurerig.SubscriptionID}
+	return job{New(providers.Settings{Logins: providers.Logins{"azure": login}, Tokens: issuer, Warn: t.Errorf}), issuer, entra}
 }
 
 func TestChildRenewsThroughTheSDK(t *testing.T) {
+	rig.WaitsForExpiry(t)
 	j := newJob(t)
 	j.entra.Lifetime = 2 * time.Second
 	tokens := strings.Fields(rig.ServeLogin(t, j).Rerun(t, "RUN_AS_CHILD=1", "AZURE_CLIENT_SECRET=inherited", "IDENTITY_SERVER_THUMBPRINT=inherited"))
@@ -84,7 +80,7 @@ func TestEndpoint(t *testing.T) {
 	j := newJob(t)
 	at := rig.ServeLogin(t, j)
 	ask := func(address, header string) (status int, reply map[string]string) {
-		req := must(http.NewRequest(http.MethodGet, address, nil))
+		req := must.Get(http.NewRequest(http.MethodGet, address, nil))
 		req.Header.Set("Metadata", "true")
 		req.Header.Set("X-Identity-Header", header)
 		resp, err := http.DefaultClient.Do(req)
@@ -151,17 +147,17 @@ func TestFinalTokenIsTradedAheadAndWarnedOf(t *testing.T) {
 
 func TestPersonUsesAzLogin(t *testing.T) {
 	rig.Script(t, "az", `echo "{\"accessToken\": \"az $*\", \"expires_on\": 4102444800}"`)
-	person := New(providers.Settings{Logins: providers.Logins{Azure: &providers.AzureLogin{TenantID: "acme", ClientID: "ci", SubscriptionID: "prod"}}})
-	chain, ok := must(person.ownCredential()).(either)
+	person := New(providers.Settings{Tokens: providers.NoTokens{}, Logins: providers.Logins{"azure": &Settings{TenantID: "acme", ClientID: "ci", SubscriptionID: "prod"}}})
+	chain, ok := must.Get(person.ownCredential()).(either)
 	if _, cliFirst := chain.first.(*azidentity.AzureCLICredential); !ok || !cliFirst {
 		t.Fatalf("az is not asked first: %+v", chain)
 	}
 	t.Setenv("AZURE_TOKEN_CREDENTIALS", "AzureCLICredential")
-	token := must(credential{person}.GetToken(t.Context(), policy.TokenRequestOptions{Scopes: []string{storageResource + defaultScope}})).Token
+	token := must.Get(credential{person}.GetToken(t.Context(), policy.TokenRequestOptions{Scopes: []string{storageResource + defaultScope}})).Token
 	if !strings.Contains(token, storageResource) || !strings.Contains(token, "--tenant acme") {
 		t.Errorf("got the token of %q", token)
 	}
-	child := must(person.Child(providers.Endpoint{}))
+	child := must.Get(person.Child(providers.Endpoint{}))
 	if child.Set["ARM_SUBSCRIPTION_ID"] != "prod" || child.Set["ARM_CLIENT_ID"] != "" || child.Unset != nil || child.Handler != nil {
 		t.Errorf("a person's child gets %+v", child)
 	}

@@ -10,7 +10,8 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/rig/azurerig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig/azurerig"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
 
@@ -19,18 +20,18 @@ func TestKeys(t *testing.T) {
 	vault := azurerig.NewKeyVault(t, j.entra)
 	for kind, create := range map[string]func(string) string{"rsa": vault.RSAKey, "aes": vault.AESKey} {
 		t.Run(kind, func(t *testing.T) {
-			key := must(j.Key(create(kind)))
-			providertest.Key(t, key, must(j.Key(create("other-"+kind))))
+			key := must.Get(j.Key(create(kind)))
+			providertest.Key(t, key, must.Get(j.Key(create("other-"+kind))))
 			providertest.KeyVersions(t, key, func(version string) { vault.SetEnabled(kind, version, false) })
 		})
 	}
 
-	key := must(j.Key(vault.RSAKey("state")))
-	genuine := must(key.Wrap(t.Context(), make([]byte, 32), "binding"))
+	key := must.Get(j.Key(vault.RSAKey("state")))
+	genuine := must.Get(key.Wrap(t.Context(), make([]byte, 32), "binding"))
 	t.Run("PublicKeyCannotForge", func(t *testing.T) {
 		public := vault.PublicKey("state")
-		ciphertext := must(rsa.EncryptOAEP(sha256.New(), rand.Reader, public, []byte(rand.Text()+"sixsix"), nil))
-		strangers := must(rsa.SignPSS(rand.Reader, must(rsa.GenerateKey(rand.Reader, 2048)), crypto.SHA256, digest("binding", ciphertext), nil))
+		ciphertext := must.Get(rsa.EncryptOAEP(sha256.New(), rand.Reader, public, []byte(rand.Text()+"sixsix"), nil))
+		strangers := must.Get(rsa.SignPSS(rand.Reader, must.Get(rsa.GenerateKey(rand.Reader, 2048)), crypto.SHA256, digest("binding", ciphertext), nil))
 		for what, data := range map[string][]byte{
 			"unsigned":             slices.Concat([]byte{signedRSA}, ciphertext),
 			"a borrowed signature": slices.Concat([]byte{signedRSA}, ciphertext, genuine.Data[1+public.Size():]),
@@ -45,7 +46,7 @@ func TestKeys(t *testing.T) {
 	t.Run("ReaderNeedsOnlyGetAndUnwrap", func(t *testing.T) {
 		defer vault.Deny()
 		vault.Deny("Sign", "WrapKey", "RotateKey")
-		must(must(New(j.settings).Key(key.ID())).Unwrap(t.Context(), genuine, "binding"))
+		must.Get(must.Get(New(j.settings).Key(key.ID())).Unwrap(t.Context(), genuine, "binding"))
 		_, err := key.Wrap(t.Context(), make([]byte, 32), "binding")
 		providertest.Failure(t, err, "wrapKey", "403")
 		vault.Deny("UnwrapKey")
@@ -53,7 +54,7 @@ func TestKeys(t *testing.T) {
 		providertest.Failure(t, err, "unwrapKey", "403")
 	})
 	t.Run("MissingKey", func(t *testing.T) {
-		_, err := must(j.Key(key.ID()+"-gone")).Unwrap(t.Context(), genuine, "binding")
+		_, err := must.Get(j.Key(key.ID()+"-gone")).Unwrap(t.Context(), genuine, "binding")
 		providertest.Failure(t, err, "no such key")
 	})
 }

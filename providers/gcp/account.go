@@ -6,16 +6,62 @@ package gcp
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
+	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/environ"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
+
+// Vendor is Google Cloud, as a providers.Vendor.
+type Vendor struct{}
+
+func (Vendor) Name() string                         { return "gcp" }
+func (Vendor) NewSettings() providers.LoginSettings { return &Settings{} }
+
+func (Vendor) Connect(settings providers.Settings) providers.Catalog {
+	a := New(settings)
+	return providers.Catalog{
+		Logins:  []providers.Login{a},
+		Stores:  map[string]func(string) (providers.Store, error){"gs": a.Storage},
+		Keys:    map[string]func(string) (envelope.Key, error){"gcpkms": a.KMS},
+		Secrets: map[string]providers.SecretSource{"gcpsm": a.SecretManager()},
+	}
+}
+
+// Settings say how to use Google's workload identity federation.
+type Settings struct {
+	// Provider is projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID.
+	Provider string `json:"provider,omitempty"`
+	// ServiceAccount is the address of a service account to impersonate.
+	ServiceAccount string `json:"service_account,omitempty"`
+	// Project is passed to the child.
+	Project string `json:"project,omitempty"`
+	// Audience is asked of the CI system; the default is the provider's URL.
+	Audience string `json:"audience,omitempty"`
+	// TokenEnv names the variable that holds the token for this login.
+	TokenEnv string `json:"token_env,omitempty"`
+}
+
+func (s *Settings) Token() providers.TokenUse {
+	return providers.TokenUse{Audience: s.Audience, Env: s.TokenEnv, Trades: s.Provider != ""}
+}
+
+// Check finds nothing: a rule may supply what is missing, so the login checks the merged settings.
+func (*Settings) Check() (string, error) { return "", nil }
+
+func (*Settings) Reserved() environ.Patterns {
+	return environ.Patterns{"GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_OAUTH_ACCESS_TOKEN"}
+}
 
 const (
 	cloudScope      = "https://www.googleapis.com/auth/cloud-platform"
@@ -26,8 +72,11 @@ const (
 
 // An Account is a session's login to Google Cloud.
 type Account struct {
-	settings providers.Settings
-	grants   providers.Renewing[grant]
+	Vendor
+	settings  providers.Settings
+	login     *Settings
+	federated bool // false for someone on their own credentials
+	grants    providers.Renewing[grant]
 }
 
 // A grant is an access token, with the CI token that was traded for it, if any.
@@ -39,22 +88,18 @@ type grant struct {
 
 // New returns an account that logs in on first use.
 func New(settings providers.Settings) *Account {
-	a := &Account{settings: settings}
+	login, configured := settings.Logins[Vendor{}.Name()].(*Settings)
+	a := &Account{settings: settings, login: cmp.Or(login, &Settings{}), federated: configured && settings.Tokens.Available()}
 	a.grants.Fetch = borrow
-	if a.federated() {
+	if a.federated {
 		a.grants.Fetch = a.trade
 	}
 	return a
 }
 
-// Name returns gcp.
-func (*Account) Name() string { return "gcp" }
-
-func (a *Account) federated() bool { return a.settings.GCP != nil && a.settings.Tokens != nil }
-
 // Open trades the CI token for a first access token.
 func (a *Account) Open(ctx context.Context) error {
-	if !a.federated() {
+	if !a.federated {
 		return nil
 	}
 	first, expires, err := a.grants.Get(ctx)
@@ -69,12 +114,12 @@ func (*Account) Close(context.Context) error { return nil }
 
 // provider is the identity provider's name, however the setting spells it.
 func (a *Account) provider() string {
-	return strings.TrimPrefix(strings.TrimPrefix(a.settings.GCP.Provider, "https:"), iamPrefix)
+	return strings.TrimPrefix(strings.TrimPrefix(a.login.Provider, "https:"), iamPrefix)
 }
 
 func (a *Account) trade(ctx context.Context) (grant, time.Time, error) {
-	login, provider := a.settings.GCP, a.provider()
-	if !names(strings.Split(provider, "/"), "projects", "locations", "workloadIdentityPools", "providers") {
+	login, provider := a.login, a.provider()
+	if !names(provider, "projects", "locations", "workloadIdentityPools", "providers") {
 		return grant{}, time.Time{}, errors.New("the gcp login needs a provider like projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID")
 	}
 	sts, err := endpoint("sts", "sts.googleapis.com")
@@ -99,7 +144,7 @@ func (a *Account) trade(ctx context.Context) (grant, time.Time, error) {
 		header: http.Header{"Content-Type": {"application/x-www-form-urlencoded"}},
 	}.decode(ctx, &reply)
 	if err == nil && reply.AccessToken == "" {
-		err = errIncomplete
+		err = cloud.ErrIncomplete
 	}
 	if err != nil {
 		return grant{}, time.Time{}, refusal(token, provider, err)
@@ -126,8 +171,9 @@ func impersonate(ctx context.Context, serviceAccount string, federated grant) (g
 	req := post(iam+"/v1/projects/-/serviceAccounts/"+url.PathEscape(serviceAccount)+":generateAccessToken",
 		map[string]any{"scope": []string{cloudScope}, "lifetime": "3600s"}, nil)
 	req.header.Set("Authorization", "Bearer "+federated.accessToken)
-	if err = req.decode(ctx, &reply); err == nil && reply.AccessToken == "" {
-		err = errIncomplete
+	err = req.decode(ctx, &reply)
+	if err == nil && reply.AccessToken == "" {
+		err = cloud.ErrIncomplete
 	}
 	if err != nil {
 		err = hint(err, "this job needs roles/iam.workloadIdentityUser on the service account")
@@ -143,15 +189,60 @@ func refusal(token providers.Token, target string, err error) error {
 	return fmt.Errorf("logging in to %s: %w", target, err)
 }
 
-// names reports whether path is a resource name: each collection, followed by an id.
-func names(path []string, collections ...string) bool {
-	if len(path) != 2*len(collections) {
+// names reports whether name is that of a resource: each collection, followed by an id.
+func names(name string, collections ...string) bool {
+	path := strings.Split(name, "/")
+	if len(path) != 2*len(collections) || !providers.IsPlainPath(name) {
 		return false
 	}
 	for i, collection := range collections {
-		if path[2*i] != collection || !cloud.IsName(path[2*i+1], "-_.:") {
+		if path[2*i] != collection || !providers.IsName(path[2*i+1], "-_.:") {
 			return false
 		}
 	}
 	return true
+}
+
+// Child gives the child an external-account file whose token service is the session.
+func (a *Account) Child(at providers.Endpoint) (providers.Child, error) {
+	child := providers.Child{Set: map[string]string{}, Restorable: environ.Patterns{
+		"GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_AUTH_ACCESS_TOKEN_FILE",
+	}}
+	cloud.SetAll(child.Set, a.login.Project, "GOOGLE_PROJECT", "GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT")
+	if !a.federated {
+		return child, nil
+	}
+	// The token has a file of its own, since SDKs print a credentials file that they cannot parse.
+	tokenFile, file := filepath.Join(at.Dir, "gcp-token"), filepath.Join(at.Dir, "gcp-credentials.json")
+	content, err := json.Marshal(map[string]any{
+		"type": "external_account", "audience": iamPrefix + a.provider(), "subject_token_type": jwtType,
+		"token_url": at.URL + "/token", "credential_source": map[string]string{"file": tokenFile},
+	})
+	if err := errors.Join(err, os.WriteFile(tokenFile, []byte(at.Token), 0o600), os.WriteFile(file, content, 0o600)); err != nil {
+		return providers.Child{}, fmt.Errorf("writing the child's Google credentials: %w", err)
+	}
+	cloud.SetAll(child.Set, file, "GOOGLE_CREDENTIALS", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE")
+	child.Unset = environ.Patterns{
+		"GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_CLOUD_KEYFILE_JSON", "GCLOUD_KEYFILE_JSON", "GOOGLE_IMPERSONATE_SERVICE_ACCOUNT",
+		"GOOGLE_BACKEND_CREDENTIALS", "GOOGLE_BACKEND_IMPERSONATE_SERVICE_ACCOUNT", "GOOGLE_GHA_CREDS_PATH",
+		"CLOUDSDK_AUTH_ACCESS_TOKEN*", "CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT",
+	}
+	child.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { a.serveToken(w, r, at) })
+	return child, nil
+}
+
+func (a *Account) serveToken(w http.ResponseWriter, r *http.Request, at providers.Endpoint) {
+	r.Body = http.MaxBytesReader(w, r.Body, 64<<10)
+	if !at.Admits(r.PostFormValue("subject_token")) {
+		cloud.Refuse(w, http.StatusUnauthorized, "unauthorized_client", "the session's token is missing or wrong")
+		return
+	}
+	granted, expires, err := a.grants.Get(r.Context())
+	if err != nil {
+		cloud.Refuse(w, http.StatusBadRequest, "invalid_grant", err.Error())
+		return
+	}
+	cloud.Reply(w, http.StatusOK, map[string]any{
+		"access_token": granted.accessToken, "token_type": "Bearer", "issued_token_type": accessTokenType, "expires_in": cloud.SecondsLeft(expires),
+	})
 }

@@ -10,11 +10,12 @@ import (
 	"time"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
 
 const (
-	kmsForm = "gcpkms://projects/PROJECT/locations/LOCATION/keyRings/RING/cryptoKeys/KEY"
+	kmsForm providers.Form = "gcpkms://projects/PROJECT/locations/LOCATION/keyRings/RING/cryptoKeys/KEY"
 	// rotationTimeout allows for a new primary version to spread through the service.
 	rotationTimeout = 5 * time.Minute
 )
@@ -26,20 +27,16 @@ type kmsKey struct {
 
 // KMS opens the symmetric key at gcpkms://projects/P/locations/L/keyRings/R/cryptoKeys/K.
 func (a *Account) KMS(rawURL string) (envelope.Key, error) {
-	at, err := cloud.Parse(rawURL, kmsForm)
+	at, err := kmsForm.Parse(rawURL)
 	if err != nil {
 		return nil, err
 	}
-	segments := append([]string{at.Host}, at.Path...)
-	if !names(segments, "projects", "locations", "keyRings", "cryptoKeys") {
-		return nil, fmt.Errorf("%w, without a version", cloud.Malformed(kmsForm))
+	name := strings.TrimRight(at.Name, "/")
+	if !names(name, "projects", "locations", "keyRings", "cryptoKeys") {
+		return nil, kmsForm.Refuse("the URL must be a key's whole name, without a version")
 	}
 	service, err := endpoint("cloudkms", "cloudkms.googleapis.com")
-	if err != nil {
-		return nil, err
-	}
-	name := strings.Join(segments, "/")
-	return kmsKey{as: a, name: name, url: service + "/v1/" + name}, nil
+	return kmsKey{as: a, name: name, url: service + "/v1/" + name}, err
 }
 
 func (k kmsKey) ID() string { return "gcpkms://" + k.name }
@@ -104,7 +101,7 @@ func (k kmsKey) RotateKey(ctx context.Context) error {
 	if err := post(k.url+":updatePrimaryVersion", map[string]any{"cryptoKeyVersionId": version}, k.as).decode(ctx, &struct{}{}); err != nil {
 		return k.failed("making version "+version+" primary", err, "cloudkms.cryptoKeys.update")
 	}
-	err = cloud.Await(ctx, func() (bool, error) {
+	err = cloud.Poll.Until(ctx, func() (bool, error) {
 		trial, err := k.Wrap(ctx, make([]byte, 32), "pillion/trial")
 		return trial.Version == version, err
 	})
@@ -122,7 +119,7 @@ func (k kmsKey) createVersion(ctx context.Context) (string, error) {
 		return "", err
 	}
 	number := path.Base(version.Name)
-	return number, cloud.Await(ctx, func() (bool, error) {
+	return number, cloud.Poll.Until(ctx, func() (bool, error) {
 		if version.State != "PENDING_GENERATION" {
 			return true, nil
 		}

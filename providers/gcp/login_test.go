@@ -15,8 +15,9 @@ import (
 
 	"golang.org/x/oauth2/google"
 
-	"github.com/pillion-iac/pillion/internal/rig"
-	"github.com/pillion-iac/pillion/internal/rig/gcprig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
+	"github.com/pillion-iac/pillion/internal/test/rig/gcprig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -56,19 +57,14 @@ func newJob(t *testing.T) job {
 	issuer := rig.NewIssuer(t)
 	stubs := gcprig.NewGoogle(t, issuer)
 	rig.Setenv(t, stubs.Env())
-	return job{New(providers.Settings{Logins: providers.Logins{GCP: stubs.Login()}, Tokens: issuer, Warn: t.Errorf}), issuer, stubs}
-}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
+	login := &Settings{Provider: gcprig.Provider, Project: gcprig.Project}
+	return job{New(providers.Settings{Logins: providers.Logins{"gcp": login}, Tokens: issuer, Warn: t.Errorf}), issuer, stubs}
 }
 
 func TestChildRenewsThroughTheSDK(t *testing.T) {
+	rig.WaitsForExpiry(t)
 	j := newJob(t)
-	j.google.Lifetime, j.settings.GCP.ServiceAccount = 2*time.Second, gcprig.ServiceAccount
+	j.google.Lifetime, j.login.ServiceAccount = 2*time.Second, gcprig.ServiceAccount
 	at := rig.ServeLogin(t, j)
 	tokens := strings.Fields(at.Rerun(t, "RUN_AS_CHILD=1", "GOOGLE_APPLICATION_CREDENTIALS=inherited"))
 	if len(tokens) != 2 {
@@ -78,7 +74,7 @@ func TestChildRenewsThroughTheSDK(t *testing.T) {
 	if holder, end := j.google.Holder(tokens[1]); holder != gcprig.ServiceAccount || !end.After(firstEnd) {
 		t.Errorf("the second token is %q's until %v, and the first ended at %v", holder, end, firstEnd)
 	}
-	if strings.Contains(string(must(os.ReadFile(at.Set["GOOGLE_CREDENTIALS"]))), at.Token) {
+	if strings.Contains(string(must.Get(os.ReadFile(at.Set["GOOGLE_CREDENTIALS"]))), at.Token) {
 		t.Error("the credentials file holds the session's token")
 	}
 	for _, form := range []url.Values{{}, {"subject_token": {at.Token + "x"}}} {
@@ -94,6 +90,7 @@ func TestChildRenewsThroughTheSDK(t *testing.T) {
 }
 
 func TestFederatedTokensOfSeconds(t *testing.T) {
+	rig.WaitsForExpiry(t)
 	j := newJob(t)
 	j.issuer.Lifetime = 3 * time.Second
 	urls := []string{j.google.PutSecret("db", []byte("tangerine"))}
@@ -118,16 +115,16 @@ func TestRefusals(t *testing.T) {
 	if strings.Contains(err.Error(), "eyJ") || j.google.Requests.Load() != 1 {
 		t.Errorf("after %d requests: %v", j.google.Requests.Load(), err)
 	}
-	j.google.Subject, j.settings.GCP.ServiceAccount = trusted, "other@acme.example"
+	j.google.Subject, j.login.ServiceAccount = trusted, "other@acme.example"
 	providertest.Failure(t, New(j.settings).Open(t.Context()), "other@acme.example", "roles/iam.workloadIdentityUser", "subject "+trusted)
-	j.settings.GCP.Provider = "github"
+	j.login.Provider = "github"
 	providertest.Failure(t, New(j.settings).Open(t.Context()), "workloadIdentityPools/POOL")
 }
 
 func TestFinalTokenIsWarnedOf(t *testing.T) {
 	j := newJob(t)
 	var warning string
-	j.settings.GCP.Provider = "//iam.googleapis.com/" + gcprig.Provider
+	j.login.Provider = "//iam.googleapis.com/" + gcprig.Provider
 	j.settings.Tokens = rig.FinalToken{Issuer: j.issuer}
 	j.settings.Warn = func(format string, args ...any) { warning += fmt.Sprintf(format, args...) }
 	if err := j.Open(t.Context()); err != nil || !strings.Contains(warning, "Google Cloud credentials are good until") {
@@ -150,7 +147,9 @@ func TestPersonsCredentials(t *testing.T) {
 	})
 	signs := func(token, quotaProject string) {
 		t.Helper()
-		header := must(get(server.URL, New(providers.Settings{})).build(t.Context())).Header
+		req := httptest.NewRequest(http.MethodGet, server.URL, nil)
+		must.Do(t, get(server.URL, New(providers.Settings{Tokens: providers.NoTokens{}})).sign(req))
+		header := req.Header
 		if header.Get("Authorization") != "Bearer "+token || header.Get("X-Goog-User-Project") != quotaProject {
 			t.Errorf("got %v, want the token %s", header, token)
 		}

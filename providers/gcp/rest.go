@@ -1,7 +1,6 @@
 package gcp
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -10,12 +9,13 @@ import (
 	"hash/crc32"
 	"io"
 	"maps"
-	"math/rand/v2"
 	"net/http"
 	"os"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/hashicorp/go-retryablehttp"
 
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
@@ -25,24 +25,20 @@ const (
 	attempts = 3
 	// throttledAttempts outlast Cloud Storage's limit of one write a second to a name.
 	throttledAttempts = 5
-	firstDelay        = 200 * time.Millisecond
-	longestDelay      = 10 * time.Second
-	maxReply          = 16 << 20
+	// longestWait is the most that a busy service may ask a request to wait.
+	longestWait = 10 * time.Second
+	maxReply    = 16 << 20
 )
 
-var (
-	errIncomplete = errors.New("the service's reply is incomplete")
-	errChecksum   = errors.New("the data was damaged on its way, as its checksum shows")
-)
+var errChecksum = errors.New("the data was damaged on its way, as its checksum shows")
 
 // endpoint is a service's address: https://host, unless gcloud's override for it is set.
 func endpoint(service, host string) (string, error) {
 	setting := "CLOUDSDK_API_ENDPOINT_OVERRIDES_" + strings.ToUpper(service)
-	address, err := cloud.BaseURL(setting, cmp.Or(os.Getenv(setting), "https://"+host))
+	address, err := providers.BaseURL(setting, cmp.Or(os.Getenv(setting), "https://"+host))
 	return strings.TrimSuffix(strings.TrimSuffix(address, "/storage/v1"), "/v1"), err
 }
 
-// A request is one call to a Google service.
 type request struct {
 	method, url string
 	header      http.Header
@@ -70,32 +66,49 @@ func (r request) decode(ctx context.Context, reply any) error {
 func readJSON(resp *http.Response, reply any) error {
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxReply))
 	if err == nil && json.Unmarshal(body, reply) != nil {
-		return errIncomplete
+		return cloud.ErrIncomplete
 	}
 	return err
 }
 
 // send passes a successful reply to read, and tries again after a fault that may pass.
 func (r request) send(ctx context.Context, read func(*http.Response) error) error {
-	for attempt := 1; ; attempt++ {
-		req, err := r.build(ctx)
-		if err != nil {
-			return err
-		}
-		if err = r.try(req, read); err == nil {
-			return nil
-		}
-		delay := firstDelay<<(attempt-1) + rand.N(firstDelay)
-		if reply, ok := errors.AsType[*apiError](err); ok {
-			delay = max(delay, reply.retryAfter)
-		}
-		if attempt >= r.attemptsFor(err) || delay > longestDelay {
-			return err
-		}
-		if err := cloud.Pause(ctx, delay); err != nil {
-			return err
-		}
+	var body any // a []byte is sent again without a copy, and nil is no body at all
+	if len(r.body) > 0 {
+		body = r.body
 	}
+	req, err := retryablehttp.NewRequestWithContext(ctx, r.method, r.url, body)
+	if err != nil {
+		return err
+	}
+	if err := r.sign(req.Request); err != nil {
+		return err
+	}
+	req.SetResponseHandler(func(resp *http.Response) error {
+		defer resp.Body.Close()
+		if resp.StatusCode >= http.StatusMultipleChoices {
+			return r.readError(resp)
+		}
+		return read(resp)
+	})
+	failures := 0
+	client := &retryablehttp.Client{
+		HTTPClient:   providers.HTTPClient(),
+		RetryMax:     throttledAttempts - 1,
+		Backoff:      providers.Pauses(400*time.Millisecond, 2*time.Second),
+		PrepareRetry: r.sign,
+		ErrorHandler: retryablehttp.PassthroughErrorHandler,
+		// This is asked first with no error, and again with what the handler made of the reply.
+		CheckRetry: func(_ context.Context, resp *http.Response, err error) (bool, error) {
+			if err == nil {
+				return false, nil
+			}
+			failures++
+			return failures < r.attemptsFor(err) && providers.RetryAfter(resp) <= longestWait, nil
+		},
+	}
+	_, err = client.Do(req) //nolint:bodyclose // The handler closes it.
+	return err
 }
 
 func (r request) attemptsFor(err error) int {
@@ -110,56 +123,33 @@ func (r request) attemptsFor(err error) int {
 	return 1
 }
 
-func (r request) build(ctx context.Context) (*http.Request, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	req, err := http.NewRequestWithContext(ctx, r.method, r.url, bytes.NewReader(r.body))
-	if err != nil {
-		return nil, err
-	}
+// sign gives one attempt its headers, with a token that is still good.
+func (r request) sign(req *http.Request) error {
+	req.Header = http.Header{}
 	maps.Copy(req.Header, r.header)
 	if r.as == nil {
-		return req, nil
+		return nil
 	}
-	granted, _, err := r.as.grants.Get(ctx)
+	granted, _, err := r.as.grants.Get(req.Context())
 	if err != nil {
 		// Flattened, so that a login's 400 or 404 is never taken for the service's.
-		return nil, errors.New(err.Error())
+		return cmp.Or(req.Context().Err(), errors.New(err.Error()))
 	}
 	req.Header.Set("Authorization", "Bearer "+granted.accessToken)
 	if granted.quotaProject != "" {
 		req.Header.Set("X-Goog-User-Project", granted.quotaProject)
 	}
-	return req, nil
+	return nil
 }
 
-func (r request) try(req *http.Request, read func(*http.Response) error) error {
-	resp, err := providers.HTTPClient().Do(req)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode < http.StatusMultipleChoices {
-		return read(resp)
-	}
-	failure := readError(resp)
-	if r.private != "" {
-		failure.message = strings.ReplaceAll(failure.message, r.private, "[token]")
-	}
-	return failure
-}
-
-// An apiError is a service's refusal.
 type apiError struct {
 	status int
 	// code is Google's name for the kind of error, such as NOT_FOUND.
 	code, message string
-	retryAfter    time.Duration
 }
 
 // readError understands Google's error object, OAuth's, and the plain text of a download.
-func readError(resp *http.Response) *apiError {
+func (r request) readError(resp *http.Response) *apiError {
 	body, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10))
 	var google struct {
 		Error struct{ Status, Message string }
@@ -169,11 +159,11 @@ func readError(resp *http.Response) *apiError {
 		Description string `json:"error_description"`
 	}
 	_, _ = json.Unmarshal(body, &google), json.Unmarshal(body, &oauth)
-	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
-	return &apiError{
-		status: resp.StatusCode, code: cmp.Or(google.Error.Status, oauth.Error, http.StatusText(resp.StatusCode)),
-		message: cmp.Or(google.Error.Message, oauth.Description, string(body)), retryAfter: time.Duration(seconds) * time.Second,
+	message := cmp.Or(google.Error.Message, oauth.Description, string(body))
+	if r.private != "" {
+		message = strings.ReplaceAll(message, r.private, "[token]")
 	}
+	return &apiError{resp.StatusCode, cmp.Or(google.Error.Status, oauth.Error, http.StatusText(resp.StatusCode)), message}
 }
 
 func (e *apiError) Error() string {

@@ -5,14 +5,13 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/url"
 	"strings"
 
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
 
-const secretForm = "gcpsm://PROJECT/NAME"
+const secretForm providers.Form = "gcpsm://PROJECT/NAME"
 
 // SecretManager reads gcpsm://PROJECT/NAME, with an optional /VERSION and ?location=REGION.
 func (a *Account) SecretManager() providers.SecretSource {
@@ -21,8 +20,6 @@ func (a *Account) SecretManager() providers.SecretSource {
 		if err != nil {
 			return providers.Secret{Err: err}
 		}
-		ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
-		defer cancel()
 		err = get(address, a).send(ctx, func(resp *http.Response) (err error) {
 			secret.Value, err = readPayload(resp)
 			return err
@@ -38,20 +35,22 @@ func (a *Account) SecretManager() providers.SecretSource {
 }
 
 func secretAddress(rawURL string) (string, error) {
-	at, err := cloud.Parse(rawURL, secretForm, "location")
+	at, err := secretForm.Parse(rawURL, "location")
 	if err != nil {
 		return "", err
 	}
-	location := at.Options.Get("location")
-	if len(at.Path) < 1 || len(at.Path) > 2 || !cloud.IsName(strings.Join(at.Path, "")+location, "-_") {
-		return "", fmt.Errorf("%w or %s/VERSION", cloud.Malformed(secretForm), secretForm)
+	project, path := at.Split()
+	name, version, _ := strings.Cut(path, "/")
+	location := at.Options["location"]
+	if !providers.IsName(project, "-_.") || name == "" || !providers.IsName(name+version+location, "-_") {
+		return "", secretForm.Refuse("the URL needs a project and a secret's name, and may end in /VERSION")
 	}
-	host, parent := "secretmanager.googleapis.com", "/v1/projects/"+url.PathEscape(at.Host)
+	host, parent := "secretmanager.googleapis.com", "/v1/projects/"+project
 	if location != "" {
 		host, parent = "secretmanager."+location+".rep.googleapis.com", parent+"/locations/"+location
 	}
 	service, err := endpoint("secretmanager", host)
-	return service + parent + "/secrets/" + at.Path[0] + "/versions/" + cmp.Or(strings.Join(at.Path[1:], ""), "latest") + ":access", err
+	return service + parent + "/secrets/" + name + "/versions/" + cmp.Or(version, "latest") + ":access", err
 }
 
 func readPayload(resp *http.Response) ([]byte, error) {
@@ -65,7 +64,7 @@ func readPayload(resp *http.Response) ([]byte, error) {
 	case err != nil:
 		return nil, err
 	case reply.Payload == nil:
-		return nil, errIncomplete
+		return nil, cloud.ErrIncomplete
 	case reply.Payload.DataCRC32C != "" && reply.Payload.DataCRC32C != checksum(reply.Payload.Data):
 		return nil, errChecksum
 	}

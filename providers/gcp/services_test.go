@@ -11,8 +11,9 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
-	"github.com/pillion-iac/pillion/internal/rig/gcprig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
+	"github.com/pillion-iac/pillion/internal/test/rig/gcprig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -22,7 +23,7 @@ func TestStorage(t *testing.T) {
 	gcs := gcprig.NewGCS(t, j.google)
 	rig.Setenv(t, gcs.Env())
 	bucket := gcs.Bucket(t)
-	open := func(*testing.T) providers.Store { return must(j.Storage(bucket + "/" + rand.Text())) }
+	open := func(*testing.T) providers.Store { return must.Get(j.Storage(bucket + "/" + rand.Text())) }
 
 	t.Run("Conformance", func(t *testing.T) { providertest.Store(t, open) })
 	t.Run("OneWriteASecond", func(t *testing.T) {
@@ -30,14 +31,14 @@ func TestStorage(t *testing.T) {
 		defer gcs.LimitWrites.Store(false)
 		store, tag := open(t), providers.Absent
 		for gcs.Throttled.Load() == 0 {
-			tag = must(store.Put(t.Context(), "head", []byte(tag), tag))
+			tag = must.Get(store.Put(t.Context(), "head", []byte(tag), tag))
 		}
 		if _, got, err := store.Get(t.Context(), "head", 100); got != tag {
 			t.Fatalf("got generation %q and %v, want %q", got, err, tag)
 		}
 	})
 	t.Run("MissingBucket", func(t *testing.T) {
-		providertest.BrokenStore(t, must(j.Storage("gs://missing/prod")), "the bucket does not exist")
+		providertest.BrokenStore(t, must.Get(j.Storage("gs://missing/prod")), "the bucket does not exist")
 	})
 	t.Run("Forbidden", func(t *testing.T) {
 		j.google.Deny.Store(true)
@@ -47,7 +48,7 @@ func TestStorage(t *testing.T) {
 	t.Run("EmulatorNeedsNoLogin", func(t *testing.T) {
 		rig.Setenv(t, map[string]string{"STORAGE_EMULATOR_HOST": gcs.Emulator, "GOOGLE_CREDENTIALS": "{broken"})
 		storeURL := gcs.Bucket(t) + "/team%20a/prod/"
-		must(must(New(providers.Settings{}).Storage(storeURL)).Put(t.Context(), "states/a", []byte("sealed"), providers.Absent))
+		must.Get(must.Get(New(providers.Settings{Tokens: providers.NoTokens{}}).Storage(storeURL)).Put(t.Context(), "states/a", []byte("sealed"), providers.Absent))
 		if dump := gcs.Dump(t, storeURL); string(dump["team a/prod/states/a"]) != "sealed" {
 			t.Fatalf("the bucket holds %q", dump)
 		}
@@ -68,7 +69,7 @@ func TestStorageFaults(t *testing.T) {
 		}))
 		t.Cleanup(server.Close)
 		t.Setenv("STORAGE_EMULATOR_HOST", server.URL)
-		return must(New(providers.Settings{}).Storage("gs://bucket")), &calls
+		return must.Get(New(providers.Settings{Tokens: providers.NoTokens{}}).Storage("gs://bucket")), &calls
 	}
 	read := func(store providers.Store) error {
 		_, _, err := store.Get(t.Context(), "head", 100)
@@ -92,22 +93,22 @@ func TestStorageFaults(t *testing.T) {
 
 func TestKMS(t *testing.T) {
 	j := newJob(t)
-	key := must(j.KMS(j.google.Key("state")))
-	providertest.Key(t, key, must(j.KMS(j.google.Key("other"))))
-	providertest.KeyVersions(t, key, func(version string) { j.google.SetEnabled("state", must(strconv.Atoi(version)), false) })
+	key := must.Get(j.KMS(j.google.Key("state")))
+	providertest.Key(t, key, must.Get(j.KMS(j.google.Key("other"))))
+	providertest.KeyVersions(t, key, func(version string) { j.google.SetEnabled("state", must.Get(strconv.Atoi(version)), false) })
 
 	dataKey := strings.Repeat("k", 32)
 	j.google.Corrupt.Store(1)
-	wrap := must(key.Wrap(t.Context(), []byte(dataKey), "binding"))
+	wrap := must.Get(key.Wrap(t.Context(), []byte(dataKey), "binding"))
 	j.google.Corrupt.Store(1)
-	if got := must(key.Unwrap(t.Context(), wrap, "binding")); string(got) != dataKey {
+	if got := must.Get(key.Unwrap(t.Context(), wrap, "binding")); string(got) != dataKey {
 		t.Errorf("after damaged replies: %q", got)
 	}
 	j.google.Corrupt.Store(attempts)
 	_, err := key.Unwrap(t.Context(), wrap, "binding")
 	providertest.Failure(t, err, "checksum")
 
-	_, err = must(j.KMS(key.ID()+"-gone")).Unwrap(t.Context(), wrap, "binding")
+	_, err = must.Get(j.KMS(key.ID()+"-gone")).Unwrap(t.Context(), wrap, "binding")
 	providertest.Failure(t, err, "NOT_FOUND")
 	j.google.Deny.Store(true)
 	_, err = key.Unwrap(t.Context(), wrap, "binding")
@@ -135,4 +136,35 @@ func TestSecretManager(t *testing.T) {
 	providertest.Failure(t, read(db+"?version=1").Err, "unknown option")
 	j.google.Deny.Store(true)
 	providertest.Failure(t, read(db).Err, "roles/secretmanager.secretAccessor")
+}
+
+func TestWhichRequestsAreRepeated(t *testing.T) {
+	for name, c := range map[string]struct {
+		once       bool
+		status     int
+		retryAfter string
+		calls      int64
+	}{
+		"an outage":                           {status: http.StatusBadGateway, calls: 2},
+		"a refusal":                           {status: http.StatusForbidden, calls: 1},
+		"an outage, which may have acted":     {once: true, status: http.StatusBadGateway, calls: 1},
+		"throttling, which cannot have acted": {once: true, status: http.StatusTooManyRequests, calls: 2},
+		"throttling for too long":             {status: http.StatusTooManyRequests, retryAfter: "3600", calls: 1},
+	} {
+		var calls atomic.Int64
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if body, _ := io.ReadAll(r.Body); string(body) != "whole" || r.ContentLength != 5 {
+				t.Errorf("%s: got the body %q, of length %d", name, body, r.ContentLength)
+			}
+			if calls.Add(1) == 1 {
+				w.Header().Set("Retry-After", c.retryAfter)
+				w.WriteHeader(c.status)
+			}
+		}))
+		t.Cleanup(server.Close)
+		err := request{method: http.MethodPost, url: server.URL, body: []byte("whole"), once: c.once}.send(t.Context(), func(*http.Response) error { return nil })
+		if calls.Load() != c.calls || (err == nil) != (c.calls == 2) {
+			t.Errorf("%s: got %v after %d calls", name, err, calls.Load())
+		}
+	}
 }

@@ -18,25 +18,25 @@ import (
 	"github.com/pillion-iac/pillion/providers/internal/cloud"
 )
 
-const storageForm = "gs://BUCKET/PREFIX"
+const storageForm providers.Form = "gs://BUCKET/PREFIX"
 
 type bucket struct {
 	as                     *Account
 	endpoint, name, prefix string
-	// seen is set once the bucket has answered a call.
-	seen atomic.Bool
+	seen                   atomic.Bool // set once the bucket has answered a call
 }
 
 // Storage opens the store at gs://BUCKET/PREFIX.
 func (a *Account) Storage(rawURL string) (providers.Store, error) {
-	at, err := cloud.Parse(rawURL, storageForm)
+	at, err := storageForm.Parse(rawURL)
 	if err != nil {
 		return nil, err
 	}
-	if !cloud.IsName(at.Host, "-_.") {
-		return nil, cloud.Malformed(storageForm)
+	name, prefix := at.Bucket()
+	if !providers.IsName(name, "-_.") || !providers.IsPlainPath(prefix+"object") {
+		return nil, storageForm.Refuse("the URL needs a bucket's name, and no empty, . or .. part")
 	}
-	b := &bucket{as: a, name: at.Host, prefix: at.Prefix()}
+	b := &bucket{as: a, name: name, prefix: prefix}
 	if emulator := os.Getenv("STORAGE_EMULATOR_HOST"); emulator == "" {
 		b.endpoint, err = endpoint("storage", "storage.googleapis.com")
 	} else {
@@ -44,12 +44,9 @@ func (a *Account) Storage(rawURL string) (providers.Store, error) {
 			emulator = "http://" + emulator
 		}
 		b.as = nil
-		b.endpoint, err = cloud.BaseURL("STORAGE_EMULATOR_HOST", emulator)
+		b.endpoint, err = providers.BaseURL("STORAGE_EMULATOR_HOST", emulator)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return b, nil
+	return b, err
 }
 
 func (b *bucket) objects() string { return "/storage/v1/b/" + b.name + "/o" }
@@ -62,7 +59,7 @@ func (b *bucket) Get(ctx context.Context, key string, limit int64) (data []byte,
 	for range attempts {
 		err = get(b.object(key)+"?alt=media", b.as).send(ctx, func(resp *http.Response) (err error) {
 			if tag = resp.Header.Get("X-Goog-Generation"); tag == "" {
-				return errIncomplete
+				return cloud.ErrIncomplete
 			}
 			data, err = providers.ReadObject(resp.Body, resp.ContentLength, limit)
 			return err
@@ -119,7 +116,7 @@ func (b *bucket) page(ctx context.Context, query url.Values) (page, error) {
 	case statusOf(err) == http.StatusNotFound:
 		err = errNoBucket
 	case err == nil && reply.Kind != "storage#objects":
-		err = errIncomplete
+		err = cloud.ErrIncomplete
 	case err == nil:
 		b.seen.Store(true)
 	}
@@ -170,7 +167,7 @@ func (b *bucket) Put(ctx context.Context, key string, data []byte, ifTag string)
 		}
 	case err != nil:
 	case stored.Generation == "":
-		err = errIncomplete
+		err = cloud.ErrIncomplete
 	case stored.CRC32C != "" && stored.CRC32C != sum:
 		err = errChecksum
 	default:

@@ -5,10 +5,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"net/url"
 	"slices"
 	"strings"
@@ -41,18 +39,18 @@ type key struct {
 
 // Key returns the key at kmip://HOST:PORT/ID?cert=FILE&key=FILE&ca=FILE. Relative paths start at dir.
 func Key(dir, rawURL string) (envelope.Key, error) {
-	u, err := url.Parse(rawURL)
-	if err != nil || u.Scheme != "kmip" || u.Hostname() == "" || len(u.Path) < 2 || u.User != nil || u.Fragment != "" {
-		return nil, errors.New("a KMIP URL is kmip://HOST:PORT/ID?cert=FILE&key=FILE&ca=FILE, with no user or password")
-	}
-	files, err := providers.ParseTLSFiles(cmp.Or(dir, "."), rawURL)
+	const form providers.Form = "kmip://HOST:PORT/ID?cert=FILE&key=FILE&ca=FILE"
+	u, err := form.Parse(rawURL, "ca", "cert", "key")
 	if err != nil {
-		return nil, fmt.Errorf("bad KMIP URL: %w", err)
+		return nil, err
 	}
-	if files.Cert == "" {
-		return nil, errors.New("KMIP needs a client certificate; add ?cert=FILE&key=FILE to the URL")
+	address, ok := u.Server(defaultPort)
+	_, id, _ := strings.Cut(u.Name, "/")
+	if !ok || id == "" || u.Options["cert"] == "" {
+		return nil, form.Refuse("a KMIP URL needs a host, a key's identifier and a client certificate, and takes no user or password")
 	}
-	return key{net.JoinHostPort(strings.ToLower(u.Hostname()), cmp.Or(u.Port(), defaultPort)), u.Path[1:], files}, nil
+	files, err := u.TLSFiles(cmp.Or(dir, "."))
+	return key{address, id, files}, err
 }
 
 func (k key) ID() string {
@@ -104,7 +102,6 @@ func (k key) Unwrap(ctx context.Context, wrap envelope.Wrap, binding string) ([]
 	return reply.Data, nil
 }
 
-// RotateKey says how to rotate by hand.
 func (key) RotateKey(context.Context) error {
 	return errors.New("a KMIP key has no versions: create and activate a new AES key on the server, list it under `keys`, " +
 		"move this one to `old_keys`, and run `pillion rotate` without --master")
@@ -140,13 +137,14 @@ func refusedClient(response kmip.ResponseMessage) bool {
 // exchange uses a connection of its own. A run asks its key once, so a kept
 // one would only go stale, and would hold on to a certificate since renewed.
 func (k key) exchange(ctx context.Context, request kmip.RequestMessage) (response kmip.ResponseMessage, err error) {
-	ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
-	defer cancel()
-	config, err := k.files.Config()
+	release, err := providers.TakeTurn(ctx, k.address)
 	if err != nil {
 		return response, err
 	}
-	conn, err := (&tls.Dialer{Config: config}).DialContext(ctx, "tcp", k.address)
+	defer release()
+	ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
+	defer cancel()
+	conn, err := k.files.Dial(ctx, "tcp", k.address)
 	if err == nil {
 		defer conn.Close()
 		defer context.AfterFunc(ctx, func() { conn.Close() })()
@@ -160,7 +158,6 @@ func (k key) exchange(ctx context.Context, request kmip.RequestMessage) (respons
 	return response, nil
 }
 
-// A refusal is a server's answer that an operation failed.
 type refusal struct {
 	reason  kmip.ResultReason
 	message string

@@ -13,7 +13,7 @@ import (
 	"github.com/ovh/kmip-go/ttlv"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )

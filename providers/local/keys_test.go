@@ -17,7 +17,9 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -41,15 +43,15 @@ func fails(t *testing.T, err error, cause string, secrets ...string) {
 // openByHand follows "Wrap format" in docs/local.md.
 func openByHand(t *testing.T, key, sealed []byte) {
 	t.Helper()
-	if got := must(must(cipher.NewGCM(must(aes.NewCipher(key)))).Open(nil, sealed[:12], sealed[12:], []byte(binding))); !bytes.Equal(got, dataKey) {
+	if got := must.Get(must.Get(cipher.NewGCM(must.Get(aes.NewCipher(key)))).Open(nil, sealed[:12], sealed[12:], []byte(binding))); !bytes.Equal(got, dataKey) {
 		t.Fatalf("got %x", got)
 	}
 }
 
 func TestKeyFile(t *testing.T) {
 	made := func(url string) envelope.Key {
-		key := must(KeyFile(t.TempDir(), url))
-		must(key.(providers.KeyMaker).MakeKey())
+		key := must.Get(KeyFile(t.TempDir(), url))
+		must.Get(key.(providers.KeyMaker).MakeKey())
 		return key
 	}
 	providertest.Key(t, made("file://keys/a"), made("file://keys/b"))
@@ -57,32 +59,32 @@ func TestKeyFile(t *testing.T) {
 
 func TestKeyFileIsMadeOnceAndOnlyWhenAsked(t *testing.T) {
 	dir := t.TempDir()
-	key := must(KeyFile(dir, "file://key"))
+	key := must.Get(KeyFile(dir, "file://key"))
 	_, err := key.Wrap(t.Context(), dataKey, binding)
 	fails(t, err, "missing")
 	var makers atomic.Int32
 	wraps := make([]envelope.Wrap, 16)
-	providers.Each(len(wraps), func(i int) {
-		if must(key.(providers.KeyMaker).MakeKey()) {
+	parallel.Range(len(wraps), func(i int) {
+		if must.Get(key.(providers.KeyMaker).MakeKey()) {
 			makers.Add(1)
 		}
-		wraps[i] = must(key.Wrap(t.Context(), dataKey, binding))
+		wraps[i] = must.Get(key.Wrap(t.Context(), dataKey, binding))
 	})
-	if files := must(os.ReadDir(dir)); makers.Load() != 1 || len(files) != 1 || must(files[0].Info()).Mode() != 0o600 {
+	if files := must.Get(os.ReadDir(dir)); makers.Load() != 1 || len(files) != 1 || must.Get(files[0].Info()).Mode() != 0o600 {
 		t.Fatalf("%d makers left %v", makers.Load(), files)
 	}
 	for _, wrap := range wraps {
-		openByHand(t, must(base64.StdEncoding.DecodeString(string(must(os.ReadFile(filepath.Join(dir, "key")))))), wrap.Data)
+		openByHand(t, must.Get(base64.StdEncoding.DecodeString(string(must.Get(os.ReadFile(filepath.Join(dir, "key")))))), wrap.Data)
 	}
 }
 
 func TestKeyFileAsPeopleSaveIt(t *testing.T) {
 	const text = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8="
 	wrap := func(saved string) (envelope.Wrap, error) {
-		return must(KeyFile("", "file://"+write(t, filepath.Join(t.TempDir(), "key"), saved))).Wrap(t.Context(), dataKey, binding)
+		return must.Get(KeyFile("", "file://"+write(t, filepath.Join(t.TempDir(), "key"), saved))).Wrap(t.Context(), dataKey, binding)
 	}
 	for _, saved := range []string{"\ufeff" + text + "\r\n", "\n# dev\n\n  " + text + " \n\n", text[:43], "# dev\r" + text + "\r"} {
-		if must(wrap(saved)).Version != must(wrap(text)).Version {
+		if must.Get(wrap(saved)).Version != must.Get(wrap(text)).Version {
 			t.Errorf("%q is another key", saved)
 		}
 	}
@@ -95,11 +97,11 @@ func TestKeyFileAsPeopleSaveIt(t *testing.T) {
 func TestPassphrase(t *testing.T) {
 	t.Setenv("ONE", "correct horse cafe\u0301\r\n")
 	t.Setenv("TWO", "another long passphrase")
-	key := must(Passphrase("passphrase://ONE"))
-	providertest.Key(t, key, must(Passphrase("passphrase://TWO")))
+	key := must.Get(Passphrase("passphrase://ONE"))
+	providertest.Key(t, key, must.Get(Passphrase("passphrase://TWO")))
 
-	wrap := must(key.Wrap(t.Context(), dataKey, binding))
-	openByHand(t, must(pbkdf2.Key(sha256.New, "correct horse café", wrap.Data[4:20], int(binary.BigEndian.Uint32(wrap.Data)), 32)), wrap.Data[20:])
+	wrap := must.Get(key.Wrap(t.Context(), dataKey, binding))
+	openByHand(t, must.Get(pbkdf2.Key(sha256.New, "correct horse café", wrap.Data[4:20], int(binary.BigEndian.Uint32(wrap.Data)), 32)), wrap.Data[20:])
 	wrap.Data[0] = 0xff
 	_, err := key.Unwrap(t.Context(), wrap, binding)
 	fails(t, err, "iterations")
@@ -116,8 +118,8 @@ func TestPassphrase(t *testing.T) {
 
 // keygen returns an identity file from age-keygen, and its public key.
 func keygen(t *testing.T, flags ...string) (path, public string) {
-	path = write(t, filepath.Join(t.TempDir(), "identity"), string(must(exec.Command(rig.Tool(t, "age-keygen"), flags...).Output())))
-	return path, strings.TrimSpace(string(must(exec.Command(rig.Tool(t, "age-keygen"), "-y", path).Output())))
+	path = write(t, filepath.Join(t.TempDir(), "identity"), string(must.Get(exec.Command(rig.Tool(t, "age-keygen"), flags...).Output())))
+	return path, strings.TrimSpace(string(must.Get(exec.Command(rig.Tool(t, "age-keygen"), "-y", path).Output())))
 }
 
 func TestRecovery(t *testing.T) {
@@ -125,25 +127,25 @@ func TestRecovery(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			path, public := keygen(t, flags...)
 			otherPath, _ := keygen(t, flags...)
-			identity, recovery := must(Identities(path))[0], must(Recovery(public))
-			providertest.Key(t, identity, must(Identities(otherPath))[0])
+			identity, recovery := must.Get(Identities(path))[0], must.Get(Recovery(public))
+			providertest.Key(t, identity, must.Get(Identities(otherPath))[0])
 			if recovery.ID() != "age:"+public || identity.ID() != recovery.ID() {
 				t.Fatalf("the IDs are %s and %s", recovery.ID(), identity.ID())
 			}
 
-			wrap := must(recovery.Wrap(t.Context(), dataKey, binding))
+			wrap := must.Get(recovery.Wrap(t.Context(), dataKey, binding))
 			_, err := recovery.Unwrap(t.Context(), wrap, binding)
 			fails(t, err, "--identity")
 			age := exec.Command(rig.Tool(t, "age"), "-d", "-i", path)
 			age.Stdin = bytes.NewReader(wrap.Data)
-			if got := string(must(age.Output())); got != string(dataKey)+binding {
+			if got := string(must.Get(age.Output())); got != string(dataKey)+binding {
 				t.Errorf("age printed %q", got)
 			}
 
-			text := string(must(os.ReadFile(path)))
+			text := string(must.Get(os.ReadFile(path)))
 			private := strings.TrimSpace(text[strings.Index(text, privatePrefix):])
 			for _, saved := range []string{"\ufeff" + strings.ReplaceAll(text, "\n", " \r\n\r\n"), strings.ReplaceAll(text, "\n", "\r"), strings.ToLower(private)} {
-				must(must(Identities(write(t, path, saved)))[0].Unwrap(t.Context(), wrap, binding))
+				must.Get(must.Get(Identities(write(t, path, saved)))[0].Unwrap(t.Context(), wrap, binding))
 			}
 			_, asRecipient := Recovery(private)
 			_, asPath := Identities(private)

@@ -1,3 +1,5 @@
+// Package local has the providers that need no service: a directory as a
+// store, and a key file, a passphrase or an age key as a key.
 package local
 
 import (
@@ -18,6 +20,8 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/rogpeppe/go-internal/robustio"
 
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/internal/retry"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -43,7 +47,7 @@ type directory struct {
 // Store returns the store at file://DIR. A relative path starts at dir. Reading
 // writes nothing, and the first Put creates the directory.
 func Store(dir, url string) (providers.Store, error) {
-	root, _, err := parseFileURL(dir, url)
+	root, err := filePath(dir, url)
 	if err != nil {
 		return nil, err
 	}
@@ -52,6 +56,18 @@ func Store(dir, url string) (providers.Store, error) {
 		d.turns[i] = make(chan struct{}, 1)
 	}
 	return d, nil
+}
+
+// filePath returns the absolute path that a file:// URL names.
+func filePath(dir, raw string) (string, error) {
+	u, err := providers.Form("file://RELATIVE/PATH, file://~/PATH or file:///ABSOLUTE/PATH").Parse(raw)
+	if err != nil {
+		return "", err
+	}
+	if u.Name[0] == '/' && filepath.VolumeName(u.Name[1:]) != "" {
+		u.Name = u.Name[1:] // file:///C:/state
+	}
+	return files.Path(dir, u.Name)
 }
 
 func (d *directory) Get(ctx context.Context, key string, limit int64) ([]byte, string, error) {
@@ -88,12 +104,12 @@ func (d *directory) List(ctx context.Context, prefix string) ([]providers.Entry,
 // walk appends the objects under dir to entries. It follows links, as Get does.
 func walk(ctx context.Context, entries []providers.Entry, dir, prefix string) ([]providers.Entry, error) {
 	children, err := os.ReadDir(dir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if files.IgnoreAbsent(err) != nil {
 		return nil, err
 	}
 	for _, child := range children {
 		name := child.Name()
-		if name == workDir || name == "lost+found" || name == ".DS_Store" {
+		if name == workDir || name == "lost+found" || name == ".DS_Store" || name == ".gitignore" {
 			continue
 		}
 		path := filepath.Join(dir, name)
@@ -120,13 +136,13 @@ func (d *directory) Put(ctx context.Context, key string, data []byte, ifTag stri
 	}
 	d.sweep.Do(d.removeAbandoned)
 	// Everything that waits for the disk happens outside the lock.
-	temp, err := providers.WriteTemp(filepath.Join(d.root, workDir), data)
+	temp, err := files.WriteTemp(filepath.Join(d.root, workDir), data, 0o600)
 	if err != nil {
 		return "", err
 	}
 	var tag string
 	if ifTag == providers.Absent {
-		err = providers.MakeDirs(filepath.Dir(path))
+		err = files.MakeDirs(filepath.Dir(path))
 	}
 	if err == nil {
 		err = d.locked(ctx, key, func() (err error) {
@@ -138,7 +154,7 @@ func (d *directory) Put(ctx context.Context, key string, data []byte, ifTag stri
 		_ = os.Remove(temp)
 		return "", err
 	}
-	return tag, providers.SyncDir(filepath.Dir(path))
+	return tag, files.SyncDir(filepath.Dir(path))
 }
 
 // swap moves temp to path if the object there has the tag ifTag, and returns the new tag.
@@ -174,7 +190,7 @@ func (d *directory) Delete(ctx context.Context, key string) error {
 		return err
 	}
 	if _, err = statObject(path); err == nil {
-		err = providers.MakeDirs(filepath.Join(d.root, workDir))
+		err = files.MakeDirs(filepath.Join(d.root, workDir))
 	}
 	if err == nil {
 		err = d.locked(ctx, key, func() error { return os.Remove(path) })
@@ -185,7 +201,7 @@ func (d *directory) Delete(ctx context.Context, key string) error {
 	if err != nil {
 		return err
 	}
-	return providers.SyncDir(filepath.Dir(path))
+	return files.SyncDir(filepath.Dir(path))
 }
 
 // path returns the file for key, unless ctx has ended.
@@ -208,7 +224,7 @@ func (d *directory) locked(ctx context.Context, key string, do func() error) err
 	select {
 	case d.turns[n] <- struct{}{}:
 		defer func() { <-d.turns[n] }()
-		_, err = lock.TryLockContext(ctx, time.Millisecond)
+		err = retry.Backoff{First: time.Millisecond, Max: 2 * time.Millisecond}.Until(ctx, lock.TryLock)
 	case <-ctx.Done():
 		err = ctx.Err()
 	}
@@ -221,7 +237,7 @@ func (d *directory) locked(ctx context.Context, key string, do func() error) err
 
 func (d *directory) removeAbandoned() {
 	work := filepath.Join(d.root, workDir)
-	names, _ := fs.Glob(os.DirFS(work), providers.TempPattern)
+	names, _ := fs.Glob(os.DirFS(work), files.TempPattern)
 	for _, name := range names {
 		path := filepath.Join(work, name)
 		if info, err := os.Stat(path); err == nil && time.Since(info.ModTime()) > abandonedAfter {

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -89,7 +90,7 @@ func Key(t *testing.T, key, other envelope.Key) {
 	})
 	t.Run("Concurrency", func(t *testing.T) {
 		errs := make([]error, 12)
-		providers.Each(len(errs), func(i int) { errs[i] = roundTrip(t.Context(), key, fmt.Sprint(binding, i)) })
+		parallel.Range(len(errs), func(i int) { errs[i] = roundTrip(t.Context(), key, fmt.Sprint(binding, i)) })
 		want(t, "round trips side by side", errors.Join(errs...), nil)
 	})
 	t.Run("Cancellation", func(t *testing.T) {

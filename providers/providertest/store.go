@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -136,7 +138,7 @@ func (s store) races() {
 	for round, start := 0, time.Now(); round < 2 || round < 10 && time.Since(start) < time.Second; round++ {
 		content := func(writer int) []byte { return fmt.Appendf(nil, "round %d, writer %d", round, writer) }
 		errs := make([]error, 3+round)
-		providers.Each(len(errs), func(i int) { _, errs[i] = s.Put(s.t.Context(), "head", content(i), tag) })
+		parallel.Range(len(errs), func(i int) { _, errs[i] = s.Put(s.t.Context(), "head", content(i), tag) })
 		var winners []int
 		for i, err := range errs {
 			if err == nil {
@@ -184,13 +186,14 @@ func (s store) listing() {
 }
 
 func (s store) paging() {
-	key := func(i int) string { return fmt.Sprintf("many/%04d", i) }
-	errs, sizes := make([]error, 1010), map[string]int64{}
-	providers.Each(len(errs), func(i int) { _, errs[i] = s.Put(s.t.Context(), key(i), []byte("x"), providers.Absent) })
-	for i, err := range errs {
-		want(s.t, "Put "+key(i), err, nil)
-		sizes[key(i)] = 1
+	sizes := map[string]int64{}
+	for i := range 1010 {
+		sizes[fmt.Sprintf("many/%04d", i)] = 1
 	}
+	_, err := parallel.TryMap(slices.Collect(maps.Keys(sizes)), func(key string) (string, error) {
+		return s.Put(s.t.Context(), key, []byte("x"), providers.Absent)
+	})
+	want(s.t, "Put side by side", err, nil)
 	s.lists("many/", sizes)
 }
 

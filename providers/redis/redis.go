@@ -5,12 +5,10 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/tls"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
-	"net/url"
 	"os"
 	"strconv"
 	"strings"
@@ -20,6 +18,7 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 	"github.com/redis/go-redis/v9/maintnotifications"
 
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -30,6 +29,8 @@ const (
 	// maxSize is the most that Redis holds in a string.
 	maxSize     = 512 << 20
 	defaultPort = "6379"
+
+	form providers.Form = "rediss://HOST:PORT/DATABASE"
 )
 
 // putScript takes the expected tag and the new value. Meeting its own tag means
@@ -63,78 +64,86 @@ func parseURL(raw string) (*redis.Options, error) {
 	if strings.Contains(raw, "@") {
 		return nil, errors.New("a Redis URL takes no user or password; set REDIS_USERNAME and REDIS_PASSWORD instead")
 	}
-	u, err := url.Parse(raw)
-	if err != nil || u.Scheme != "redis" && u.Scheme != "rediss" || u.Hostname() == "" || u.Fragment != "" {
-		return nil, errors.New("a Redis URL is rediss://HOST:PORT/DATABASE, or redis:// on this machine")
-	}
-	database, err := strconv.ParseUint(cmp.Or(strings.Trim(u.Path, "/"), "0"), 10, 31)
-	if err != nil {
-		return nil, errors.New("the path of a Redis URL is a database's number, such as /0")
-	}
-	dial, err := dialer(u)
+	u, err := form.Parse(raw, "ca", "cert", "key")
 	if err != nil {
 		return nil, err
 	}
+	address, ok := u.Server(defaultPort)
+	_, path := u.Split()
+	database, err := strconv.ParseUint(cmp.Or(path, "0"), 10, 31)
+	if !ok || err != nil {
+		return nil, form.Refuse("a Redis URL needs a host, and may have a port and a database's number")
+	}
+	files, err := u.TLSFiles("")
+	if err != nil {
+		return nil, err
+	}
+	dial := files.Dial
+	if u.Scheme != "rediss" {
+		if host, _, _ := net.SplitHostPort(address); !providers.IsLoopback(host) || len(u.Options) > 0 {
+			return nil, errors.New("plain redis:// is for loopback only, and takes no options; use rediss://")
+		}
+		dial = new(net.Dialer).DialContext
+	}
 	return &redis.Options{
-		Addr: net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), defaultPort)), DB: int(database), Dialer: dial,
+		Addr: address, DB: int(database), Dialer: dial,
 		Username: os.Getenv("REDIS_USERNAME"), Password: os.Getenv("REDIS_PASSWORD"),
-		PoolSize: providers.Parallelism, DialerRetries: 1, ReadTimeout: providers.StallTimeout, ContextTimeoutEnabled: true,
+		PoolSize: parallel.Limit, DialerRetries: 1, ReadTimeout: providers.StallTimeout, ContextTimeoutEnabled: true,
 		// These save round trips on each connection, and keep the server from naming another host.
 		Protocol: 2, DisableIdentity: true, MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
 	}, nil
 }
 
-func dialer(u *url.URL) (func(ctx context.Context, network, address string) (net.Conn, error), error) {
-	if u.Scheme == "redis" {
-		if !providers.IsLoopback(u.Hostname()) {
-			return nil, errors.New("plain redis:// is for loopback only; use rediss://")
-		}
-		if u.RawQuery != "" {
-			return nil, errors.New("a redis:// URL takes no options; rediss:// takes ca, cert and key")
-		}
-		return new(net.Dialer).DialContext, nil
-	}
-	files, err := providers.ParseTLSFiles("", u.String())
+// ask makes one request about key, in its turn.
+func (s store) ask(ctx context.Context, key string, request func() error) error {
+	release, err := providers.TakeTurn(ctx, s.address)
 	if err != nil {
-		return nil, fmt.Errorf("bad Redis URL: %w", err)
+		return s.explain(key, err)
 	}
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		config, err := files.Config()
-		if err != nil {
-			return nil, err
-		}
-		return (&tls.Dialer{Config: config}).DialContext(ctx, network, address)
-	}, nil
+	defer release()
+	if err := request(); err != nil {
+		return s.explain(key, err)
+	}
+	return nil
 }
 
-func (s store) Get(ctx context.Context, key string, limit int64) ([]byte, string, error) {
-	// The range ends one byte past the limit. A missing key gives an empty string.
-	value, err := s.client.GetRange(ctx, keyPrefix+key, 0, tagSize+min(limit, maxSize)).Bytes()
-	switch {
-	case err != nil:
-		return nil, "", s.explain(key, err)
-	case len(value) == 0:
-		return nil, "", s.explain(key, providers.ErrNotFound)
-	case len(value) < tagSize:
-		return nil, "", s.explain(key, errors.New("something other than Pillion wrote this value"))
-	case int64(len(value)-tagSize) > limit:
-		return nil, "", s.explain(key, fmt.Errorf("%w: the limit is %d bytes", providers.ErrTooLarge, limit))
-	}
-	return value[tagSize:], string(value[:tagSize]), nil
+func (s store) Get(ctx context.Context, key string, limit int64) (data []byte, tag string, err error) {
+	err = s.ask(ctx, key, func() error {
+		// The range ends one byte past the limit. A missing key gives an empty string.
+		value, err := s.client.GetRange(ctx, keyPrefix+key, 0, tagSize+min(limit, maxSize)).Bytes()
+		switch {
+		case err != nil:
+			return err
+		case len(value) == 0:
+			return providers.ErrNotFound
+		case len(value) < tagSize:
+			return errors.New("something other than Pillion wrote this value")
+		case int64(len(value)-tagSize) > limit:
+			return fmt.Errorf("%w: the limit is %d bytes", providers.ErrTooLarge, limit)
+		}
+		data, tag = value[tagSize:], string(value[:tagSize])
+		return nil
+	})
+	return data, tag, err
 }
 
 func (s store) List(ctx context.Context, prefix string) ([]providers.Entry, error) {
 	// No character of a key is special in a pattern. A scan may give a key twice.
-	sizes, batch := map[string]*redis.IntCmd{}, s.client.Pipeline()
-	scan := s.client.Scan(ctx, 0, keyPrefix+prefix+"*", 1000).Iterator()
-	for key := range scan.Vals(ctx) {
-		sizes[key] = batch.StrLen(ctx, key)
-	}
-	if err := scan.Err(); err != nil {
-		return nil, s.explain(prefix, err)
-	}
-	if _, err := batch.Exec(ctx); err != nil {
-		return nil, s.explain(prefix, err)
+	sizes := map[string]*redis.IntCmd{}
+	err := s.ask(ctx, prefix, func() error {
+		batch := s.client.Pipeline()
+		scan := s.client.Scan(ctx, 0, keyPrefix+prefix+"*", 1000).Iterator()
+		for key := range scan.Vals(ctx) {
+			sizes[key] = batch.StrLen(ctx, key)
+		}
+		if err := scan.Err(); err != nil {
+			return err
+		}
+		_, err := batch.Exec(ctx)
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
 	var entries []providers.Entry
 	for key, size := range sizes {
@@ -149,24 +158,25 @@ func (s store) Put(ctx context.Context, key string, data []byte, ifTag string) (
 	random := make([]byte, tagSize/2)
 	rand.Read(random)
 	tag := hex.EncodeToString(random)
-	stored, err := s.client.Eval(ctx, putScript, []string{keyPrefix + key}, ifTag, append([]byte(tag), data...)).Bool()
-	if err == nil && !stored {
-		err = providers.ErrConflict
-	}
+	err := s.ask(ctx, key, func() error {
+		stored, err := s.client.Eval(ctx, putScript, []string{keyPrefix + key}, ifTag, append([]byte(tag), data...)).Bool()
+		if err == nil && !stored {
+			return providers.ErrConflict
+		}
+		return err
+	})
 	if err != nil {
-		return "", s.explain(key, err)
+		return "", err
 	}
 	return tag, nil
 }
 
 func (s store) Delete(ctx context.Context, key string) error {
-	if err := s.client.Del(ctx, keyPrefix+key).Err(); err != nil {
-		return s.explain(key, err)
-	}
-	return nil
+	return s.ask(ctx, key, func() error { return s.client.Del(ctx, keyPrefix+key).Err() })
 }
 
-func (s store) Close() error { return s.client.Close() }
+func (s store) Close() error      { return s.client.Close() }
+func (store) Variables() []string { return []string{"REDIS_PASSWORD"} }
 
 func (s store) explain(key string, err error) error {
 	var next string
@@ -183,6 +193,3 @@ func (s store) explain(key string, err error) error {
 	}
 	return fmt.Errorf("Redis at %s, key %s%s: %w%s", s.address, keyPrefix, key, err, next)
 }
-
-// Variables names the variable that holds the password.
-func (store) Variables() []string { return []string{"REDIS_PASSWORD"} }

@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -8,7 +9,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -101,4 +104,16 @@ func FuzzURL(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestRequestsWaitForTheirTurn(t *testing.T) {
+	address := rig.FreeAddress(t)
+	for range parallel.Limit {
+		t.Cleanup(must.Get(providers.TakeTurn(t.Context(), address)))
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := (store{address: address}).ask(ctx, "head", func() error { return nil }); !errors.Is(err, context.Canceled) {
+		t.Errorf("with every turn taken: %v", err)
+	}
 }

@@ -7,17 +7,17 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/vault/api"
 
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/retry"
 	"github.com/pillion-iac/pillion/providers"
 )
 
-// Name implements providers.Login.
-func (a *Account) Name() string { return "vault" }
-
-// Open implements providers.Login.
 func (a *Account) Open(ctx context.Context) error {
 	if !a.logsIn() {
 		return nil
@@ -26,13 +26,14 @@ func (a *Account) Open(ctx context.Context) error {
 	return err
 }
 
-// Child implements providers.Login. Vault's clients read a token once, so the
-// child gets the session's own, which is kept renewed.
+// Child gives the child the session's own token, which is kept renewed, since Vault's clients read a token once.
 func (a *Account) Child(providers.Endpoint) (providers.Child, error) {
-	child := providers.Child{Set: map[string]string{}}
+	child := providers.Child{Set: map[string]string{}, Restorable: environ.Patterns{
+		api.EnvVaultAddress, api.EnvVaultAgentAddr, api.EnvVaultProxyAddr, api.EnvVaultNamespace,
+	}}
 	if a.login.Address != "" {
 		child.Set[api.EnvVaultAddress] = a.login.Address
-		child.Unset = []string{api.EnvVaultAgentAddr}
+		child.Unset = environ.Patterns{api.EnvVaultAgentAddr}
 	}
 	if a.login.Namespace != "" {
 		child.Set[api.EnvVaultNamespace] = a.login.Namespace
@@ -45,7 +46,7 @@ func (a *Account) Child(providers.Endpoint) (providers.Child, error) {
 		return providers.Child{}, err
 	}
 	child.Secret = map[string]string{api.EnvVaultToken: token}
-	child.Unset = []string{
+	child.Unset = environ.Patterns{
 		api.EnvVaultToken, api.EnvVaultAgentAddr, api.EnvVaultProxyAddr, api.EnvHTTPProxy,
 		api.EnvVaultSkipVerify, api.EnvVaultWrapTTL, api.EnvVaultHeaders,
 	}
@@ -120,7 +121,7 @@ func (a *Account) logIn(ctx context.Context) (*grant, error) {
 	return token, nil
 }
 
-// Close implements providers.Login. It never revokes a person's own token.
+// Close never revokes a person's own token.
 func (a *Account) Close(ctx context.Context) error {
 	a.mu.Lock()
 	a.stop()
@@ -132,14 +133,114 @@ func (a *Account) Close(ctx context.Context) error {
 	a.tokens, a.leases = nil, nil
 	a.mu.Unlock()
 	a.renewals.Wait()
-	errs := make([]error, len(grants))
-	providers.Each(len(grants), func(i int) {
-		if g := grants[i]; g.revoke != nil {
-			// What has run out needs no revoking, and Vault refuses to.
-			if err := g.revoke(ctx); time.Now().Before(g.end()) {
-				errs[i] = err
-			}
+	return errors.Join(parallel.Map(grants, func(g *grant) error { return g.cancel(ctx) })...)
+}
+
+var errClosed = errors.New("the Vault session has ended")
+
+// forever stands in for the life of a grant that has no limit.
+const forever = 10 * 365 * 24 * time.Hour
+
+// A grant is a token or a lease: something that ends unless it is renewed.
+type grant struct {
+	// what names it for a person; id may be secret.
+	what, id string
+	life     time.Duration
+	expires  atomic.Pointer[time.Time]
+	// renew and revoke are nil where Vault does not allow them.
+	renew  func(ctx context.Context) (*api.Secret, error)
+	revoke func(ctx context.Context) error
+}
+
+func newGrant(what, id string, seconds int) *grant {
+	g := &grant{what: what, id: id, life: time.Duration(seconds) * time.Second}
+	if seconds == 0 {
+		g.life = forever
+	}
+	g.expires.Store(new(time.Now().Add(g.life)))
+	return g
+}
+
+func (g *grant) end() time.Time   { return *g.expires.Load() }
+func (g *grant) endText() string  { return g.end().UTC().Format(time.RFC3339) }
+func (g *grant) nearlyOver() bool { return time.Until(g.end()) < g.life/4 }
+
+// cancel revokes g, where Vault allows that. What has run out needs no revoking, and Vault refuses to.
+func (g *grant) cancel(ctx context.Context) error {
+	if g.revoke == nil {
+		return nil
+	}
+	err := g.revoke(ctx)
+	if time.Now().Before(g.end()) {
+		return err
+	}
+	return nil
+}
+
+// keep renews g until the session ends, and warns if g will end first. The caller holds a.mu.
+func (a *Account) keep(g *grant) {
+	a.renewals.Go(func() {
+		err := g.extend(a.session)
+		if a.session.Err() == nil {
+			a.settings.Warn("%s will end at %s: %v", g.what, g.endText(), err)
 		}
 	})
-	return errors.Join(errs...)
+}
+
+// extend renews g whenever half of its life has passed, and returns the reason that it no longer can.
+func (g *grant) extend(ctx context.Context) error {
+	for pause := g.life / 2; ; {
+		if err := retry.Sleep(ctx, pause); err != nil {
+			return err
+		}
+		if g.renew == nil {
+			return errors.New("Vault does not let it be renewed; for a longer run raise its TTL")
+		}
+		answer, err := g.renew(ctx)
+		if err == nil && answer == nil {
+			err = errEmptyAnswer
+		}
+		if err != nil {
+			pause = max(time.Until(g.end())/8, g.life/64)
+			if time.Until(g.end()) < pause {
+				return fmt.Errorf("it could not be renewed: %w", brief(err))
+			}
+			continue
+		}
+		granted := time.Duration(answer.LeaseDuration) * time.Second
+		if answer.Auth != nil {
+			granted = time.Duration(answer.Auth.LeaseDuration) * time.Second
+		}
+		g.expires.Store(new(time.Now().Add(granted)))
+		// Vault shortens a renewal, with no error, at the maximum TTL.
+		pause = granted / 2
+		if granted < g.life && len(answer.Warnings) > 0 || granted == 0 {
+			return errors.New("it has reached its maximum TTL; for a longer run raise that in Vault")
+		}
+	}
+}
+
+// hold keeps the lease of a dynamic secret alive, and revokes it at Close.
+func (a *Account) hold(ctx context.Context, paths *api.Logical, path string, secret *api.Secret) error {
+	lease := newGrant("the lease on vault://"+path, secret.LeaseID, secret.LeaseDuration)
+	if secret.Renewable {
+		lease.renew = func(ctx context.Context) (*api.Secret, error) {
+			return paths.WriteWithContext(ctx, "sys/leases/renew", map[string]any{"lease_id": lease.id, "increment": secret.LeaseDuration})
+		}
+	}
+	lease.revoke = func(ctx context.Context) error {
+		// With the ID in the path, a policy can grant this for one role's leases alone.
+		if _, err := paths.WriteWithContext(ctx, "sys/leases/revoke/"+lease.id, nil); err != nil {
+			return fmt.Errorf("%s lasts until %s: %w", lease.what, lease.endText(), a.explain("update", "sys/leases/revoke/"+path+"/*", err))
+		}
+		return nil
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.session.Err() != nil {
+		return errors.Join(errClosed, lease.revoke(context.WithoutCancel(ctx)))
+	}
+	a.leases = append(a.leases, lease)
+	a.keep(lease)
+	return nil
 }

@@ -12,21 +12,22 @@ import (
 	"testing"
 	"time"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/vault"
 )
 
 func childToken(account *vault.Account) string {
-	return must(account.Child(providers.Endpoint{})).Secret["VAULT_TOKEN"]
+	return must.Get(account.Child(providers.Endpoint{})).Secret["VAULT_TOKEN"]
 }
 
 // leasedUser takes a dynamic secret and returns its user name.
 func (s server) leasedUser(t *testing.T, account *vault.Account, seconds int) string {
 	secret := read(t, account, s.LeasedSecret(t, seconds))
-	check(t, secret.Err)
+	must.Do(t, secret.Err)
 	var fields struct{ Username, Password string }
-	check(t, json.Unmarshal(secret.Value, &fields))
+	must.Do(t, json.Unmarshal(secret.Value, &fields))
 	if !secret.Leased || fields.Password == "" || !s.UserExists(fields.Username) {
 		t.Fatalf("got %+v", secret)
 	}
@@ -38,14 +39,14 @@ func (s server) refusals(t *testing.T) {
 	rig.Setenv(t, s.Env())
 	url := s.KV(t, "kv1/refused", map[string]any{"v": "x"})
 	s.Role(t, "branches", s.issuer, rig.VaultPolicy, map[string]any{"bound_subject": "repo:acme/infra:ref:refs/heads/main"})
-	for want, login := range map[string]providers.VaultLogin{
+	for want, login := range map[string]vault.Settings{
 		"environment replaces the branch": {Role: "branches"},
 		"audience elsewhere":              {Role: "prod", Audience: "elsewhere"},
 		"the Vault role mistyped":         {Role: "mistyped"},
 		"check vault.mount":               {Role: "prod", Mount: "mistyped"},
 	} {
 		settings := s.settings(t, "")
-		settings.Vault = &login
+		settings.Logins["vault"] = &login
 		account := open(t, settings)
 		wantFailure(t, account.Open(t.Context()), want)
 		wantFailure(t, read(t, account, url).Err, want)
@@ -61,7 +62,7 @@ func (s server) renewalAndRevocation(t *testing.T) {
 		t.Fatalf("after their first term: token %t, lease %t", s.TokenValid(t, token), s.UserExists(user))
 	}
 	lasting := s.leasedUser(t, account, 3600)
-	check(t, account.Close(t.Context()))
+	must.Do(t, account.Close(t.Context()))
 	if s.TokenValid(t, token) {
 		t.Error("the token outlives the session")
 	}
@@ -78,7 +79,7 @@ func (s server) maximumTTL(t *testing.T) {
 	if warnings.count("maximum TTL") != 1 {
 		t.Errorf("got warnings %q", warnings.lines)
 	}
-	check(t, read(t, account, s.KV(t, "kv1/later", map[string]any{"v": "x"})).Err)
+	must.Do(t, read(t, account, s.KV(t, "kv1/later", map[string]any{"v": "x"})).Err)
 }
 
 func (s server) batchToken(t *testing.T) {
@@ -88,7 +89,7 @@ func (s server) batchToken(t *testing.T) {
 	settings.Tokens, settings.Warn = rig.FinalToken{Issuer: s.issuer}, warnings.add
 	account := open(t, settings)
 	user := s.leasedUser(t, account, 3600)
-	check(t, account.Close(t.Context()))
+	must.Do(t, account.Close(t.Context()))
 	rig.Eventually(t, "the lease is revoked", func() bool { return !s.UserExists(user) })
 	if warnings.count("good until") != 1 {
 		t.Errorf("got warnings %q", warnings.lines)
@@ -99,17 +100,17 @@ func (s server) person(t *testing.T) {
 	home := t.TempDir()
 	t.Setenv("HOME", home)
 	settings := s.settings(t, "prod")
-	settings.Tokens = nil
+	settings.Tokens = providers.NoTokens{}
 	wantFailure(t, read(t, open(t, settings), "vault://kv1/x").Err, "vault login")
 
-	check(t, os.WriteFile(filepath.Join(home, ".vault-token"), []byte("\ufeff"+s.RootToken+"\r\n"), 0o600))
+	must.Do(t, os.WriteFile(filepath.Join(home, ".vault-token"), []byte("\ufeff"+s.RootToken+"\r\n"), 0o600))
 	account := open(t, settings)
-	check(t, account.Open(t.Context()))
-	if child := must(account.Child(providers.Endpoint{})); child.Set["VAULT_ADDR"] != s.URL || len(child.Secret) != 0 || slices.Contains(child.Unset, "VAULT_TOKEN") {
+	must.Do(t, account.Open(t.Context()))
+	if child := must.Get(account.Child(providers.Endpoint{})); child.Set["VAULT_ADDR"] != s.URL || len(child.Secret) != 0 || slices.Contains(child.Unset, "VAULT_TOKEN") {
 		t.Errorf("got %+v", child)
 	}
 	user := s.leasedUser(t, account, 3600)
-	check(t, account.Close(t.Context()))
+	must.Do(t, account.Close(t.Context()))
 	rig.Eventually(t, "the lease is revoked", func() bool { return !s.UserExists(user) })
 	if !s.TokenValid(t, s.RootToken) {
 		t.Error("the person's token was revoked")
@@ -128,12 +129,12 @@ func (s server) privateCA(t *testing.T) {
 	front.StartTLS()
 	t.Cleanup(front.Close)
 	settings := s.settings(t, "prod")
-	settings.Vault.Address = front.URL
+	settings.Logins["vault"].(*vault.Settings).Address = front.URL
 	t.Setenv("VAULT_SKIP_VERIFY", "true")
 	wantFailure(t, open(t, settings).Open(t.Context()), "certificate")
 
 	bundle := filepath.Join(t.TempDir(), "ca.pem")
-	check(t, os.WriteFile(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}), 0o600))
+	must.Do(t, os.WriteFile(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}), 0o600))
 	t.Setenv("VAULT_CACERT", bundle)
-	check(t, open(t, settings).Open(t.Context()))
+	must.Do(t, open(t, settings).Open(t.Context()))
 }

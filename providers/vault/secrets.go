@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/hashicorp/vault/api"
 
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -27,46 +27,38 @@ type secretURL struct {
 }
 
 func parseSecretURL(raw string) (secretURL, error) {
-	path, options, err := providers.SplitURL(raw, "version", "kv", "mount")
-	at := secretURL{path: strings.Trim(path, "/"), version: options["version"]}
-	first, _, nested := strings.Cut(at.path, "/")
-	if options["kv"] != "" {
-		at.mount = mount{strings.Trim(cmp.Or(options["mount"], first), "/") + "/", options["kv"]}
-	}
-	_, versionErr := strconv.ParseUint(cmp.Or(at.version, "0"), 10, 31)
-	switch {
-	case err != nil:
-	case !nested:
-		err = errors.New("it has no PATH")
-	case versionErr != nil:
-		err = errors.New("version is a number")
-	case options["kv"]+options["mount"] != "" && at.mount.kv != "1" && at.mount.kv != "2":
-		err = errors.New("kv is 1 or 2, and mount needs it")
-	case !strings.HasPrefix(at.path, at.mount.path):
-		err = errors.New("its path does not start with its mount option")
-	default:
-		err = checkPath(at.path)
-	}
+	const form providers.Form = "vault://MOUNT/PATH"
+	u, err := form.Parse(raw, "version", "kv", "mount")
 	if err != nil {
-		return at, badURL("vault://MOUNT/PATH", err)
+		return secretURL{}, err
+	}
+	at := secretURL{path: strings.Trim(u.Name, "/"), version: u.Options["version"]}
+	first, _, nested := strings.Cut(at.path, "/")
+	if u.Options["kv"]+u.Options["mount"] != "" {
+		at.mount = mount{strings.Trim(cmp.Or(u.Options["mount"], first), "/") + "/", u.Options["kv"]}
+	}
+	switch _, err := strconv.ParseUint(cmp.Or(at.version, "0"), 10, 31); {
+	case !nested || !providers.IsPlainPath(at.path):
+		return at, form.Refuse("the URL needs a mount and a path, with no empty, . or .. part")
+	case err != nil:
+		return at, form.Refuse("the URL's version must be a number")
+	case at.mount.path != "" && at.mount.kv != "1" && at.mount.kv != "2":
+		return at, form.Refuse("the URL's kv must be 1 or 2, and its mount option needs one")
+	case !strings.HasPrefix(at.path, at.mount.path):
+		return at, form.Refuse("the URL's path must start with its mount option")
 	}
 	return at, nil
 }
 
 // Secrets serves vault://MOUNT/PATH from KV 1, KV 2 and the engines of dynamic
 // secrets. A value is a JSON object of the secret's fields.
-func (a *Account) Secrets() providers.SecretSource {
-	return providers.SecretFunc(func(ctx context.Context, urls []string) []providers.Secret {
-		ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
-		defer cancel()
-		a.findMounts(ctx, urls)
-		return providers.ReadEach(a.readSecret).Read(ctx, urls)
-	})
-}
+func (a *Account) Secrets() providers.SecretSource { return secretSource{a} }
 
-// findMounts asks once for each first segment. A URL that this leaves
-// unsettled asks for itself, and reports its own error.
-func (a *Account) findMounts(ctx context.Context, urls []string) {
+type secretSource struct{ *Account }
+
+// Read starts by asking for the mount of each first segment, once. A URL that
+// this leaves unsettled asks for itself, and reports its own error.
+func (s secretSource) Read(ctx context.Context, urls []string) []providers.Secret {
 	samples := map[string]secretURL{}
 	for _, url := range urls {
 		if at, err := parseSecretURL(url); err == nil && at.mount.path == "" {
@@ -74,15 +66,11 @@ func (a *Account) findMounts(ctx context.Context, urls []string) {
 			samples[first] = at
 		}
 	}
-	all := slices.Collect(maps.Values(samples))
-	providers.Each(len(all), func(i int) {
-		if paths, err := a.authorized(ctx); err == nil {
-			_, _ = a.mountOf(ctx, paths, all[i])
-		}
-	})
+	parallel.Each(slices.Collect(maps.Values(samples)), func(at secretURL) { _, _ = s.mountOf(ctx, at) })
+	return providers.ReadEach(s.readSecret).Read(ctx, urls)
 }
 
-func (a *Account) mountOf(ctx context.Context, paths *api.Logical, at secretURL) (mount, error) {
+func (a *Account) mountOf(ctx context.Context, at secretURL) (mount, error) {
 	a.mu.Lock()
 	known := append([]mount{at.mount}, a.mounts...)
 	a.mu.Unlock()
@@ -91,7 +79,7 @@ func (a *Account) mountOf(ctx context.Context, paths *api.Logical, at secretURL)
 			return m, nil
 		}
 	}
-	answer, err := paths.ReadWithContext(ctx, "sys/internal/ui/mounts/"+at.path)
+	answer, err := a.read(ctx, "sys/internal/ui/mounts/"+at.path)
 	// Vault gives the same answer for a mount that is missing and one that is forbidden.
 	if err != nil {
 		return mount{}, a.explain("read", at.path, err)
@@ -140,7 +128,7 @@ func (a *Account) readSecret(ctx context.Context, url string) providers.Secret {
 }
 
 func (a *Account) readFields(ctx context.Context, paths *api.Logical, at secretURL) (fields map[string]any, leased bool, err error) {
-	engine, err := a.mountOf(ctx, paths, at)
+	engine, err := a.mountOf(ctx, at)
 	if err != nil {
 		return nil, false, err
 	}
@@ -165,7 +153,8 @@ func (a *Account) readFields(ctx context.Context, paths *api.Logical, at secretU
 	}
 	// A missing or deleted secret comes with no error.
 	if answer != nil {
-		if fields = answer.Data; engine.kv == "2" {
+		fields = answer.Data
+		if engine.kv == "2" {
 			fields, _ = fields["data"].(map[string]any)
 		}
 	}

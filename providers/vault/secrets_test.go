@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/pillion-iac/pillion/internal/test/must"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 	"github.com/pillion-iac/pillion/providers/vault"
@@ -72,12 +73,12 @@ func (s server) fiftySecrets(t testing.TB) (urls []string) {
 
 func (s server) roundTrips(t *testing.T) {
 	url := s.TransitKey(t, "counted")
-	wrap := must(must(open(t, s.settings(t, "prod")).Transit(url)).Wrap(t.Context(), make([]byte, 32), "b"))
+	wrap := must.Get(must.Get(open(t, s.settings(t, "prod")).Transit(url)).Wrap(t.Context(), make([]byte, 32), "b"))
 	account, requests := s.watched(t)
 	for _, secret := range account.Secrets().Read(t.Context(), s.fiftySecrets(t)) {
-		check(t, secret.Err)
+		must.Do(t, secret.Err)
 	}
-	must(must(account.Transit(url)).Unwrap(t.Context(), wrap, "b"))
+	must.Get(must.Get(account.Transit(url)).Unwrap(t.Context(), wrap, "b"))
 	for part, want := range map[string]int{"/login": 1, "/mounts/": 1, "/secret/data/": 50, "/transit/": 1, "/v1/": 53} {
 		if got := requests.count(part); got != want {
 			t.Errorf("got %d requests for %s, want %d", got, part, want)
@@ -109,8 +110,8 @@ func BenchmarkFiftySecrets(b *testing.B) {
 	b.Setenv("VAULT_ADDR", far.URL)
 	b.Setenv("VAULT_TOKEN", s.RootToken)
 	for b.Loop() {
-		for _, secret := range vault.New(providers.Settings{}).Secrets().Read(b.Context(), urls) {
-			check(b, secret.Err)
+		for _, secret := range vault.New(providers.Settings{Tokens: providers.NoTokens{}}).Secrets().Read(b.Context(), urls) {
+			must.Do(b, secret.Err)
 		}
 	}
 }

@@ -26,13 +26,14 @@ type transitKey struct {
 
 // Transit opens hashivault://KEY?mount=transit. The key is also a providers.KeyRotator.
 func (a *Account) Transit(url string) (envelope.Key, error) {
-	name, options, err := providers.SplitURL(url, "mount")
-	key := &transitKey{account: a, mount: strings.Trim(cmp.Or(options["mount"], defaultTransitMount), "/"), name: strings.TrimSuffix(name, "/")}
-	if err == nil && strings.Contains(key.name, "/") {
-		err = errors.New("KEY is a plain name; the mount goes in ?mount=, and the address in vault.address")
+	const form providers.Form = "hashivault://KEY?mount=transit"
+	u, err := form.Parse(url, "mount")
+	if err != nil {
+		return nil, err
 	}
-	if err = cmp.Or(err, checkPath(key.path("keys"))); err != nil {
-		return nil, badURL("hashivault://KEY?mount=transit", err)
+	key := &transitKey{account: a, mount: strings.Trim(cmp.Or(u.Options["mount"], defaultTransitMount), "/"), name: strings.TrimSuffix(u.Name, "/")}
+	if strings.Contains(key.name, "/") || !providers.IsPlainPath(key.path("keys")) {
+		return nil, form.Refuse("the URL needs a key's plain name, and no empty, . or .. part; the mount goes in ?mount=, and the address in vault.address")
 	}
 	return key, nil
 }
@@ -51,11 +52,7 @@ func (k *transitKey) check(ctx context.Context) error {
 	if k.checked.Load() {
 		return nil
 	}
-	paths, err := k.account.authorized(ctx)
-	if err != nil {
-		return err
-	}
-	key, err := paths.ReadWithContext(ctx, k.path("keys"))
+	key, err := k.account.read(ctx, k.path("keys"))
 	switch {
 	case err != nil:
 		return k.account.explain("read", k.path("keys"), err)
@@ -79,11 +76,7 @@ func (k *transitKey) Wrap(ctx context.Context, dataKey []byte, binding string) (
 	if err := k.check(ctx); err != nil {
 		return envelope.Wrap{}, err
 	}
-	paths, err := k.account.authorized(ctx)
-	if err != nil {
-		return envelope.Wrap{}, err
-	}
-	answer, err := paths.WriteWithContext(ctx, k.path("encrypt"), bound(binding, "plaintext", base64.StdEncoding.EncodeToString(dataKey)))
+	answer, err := k.account.write(ctx, k.path("encrypt"), bound(binding, "plaintext", base64.StdEncoding.EncodeToString(dataKey)))
 	if err != nil || answer == nil {
 		return envelope.Wrap{}, k.account.explain("update", k.path("encrypt"), cmp.Or(err, errEmptyAnswer))
 	}
@@ -99,11 +92,7 @@ func (k *transitKey) Wrap(ctx context.Context, dataKey []byte, binding string) (
 }
 
 func (k *transitKey) Unwrap(ctx context.Context, wrap envelope.Wrap, binding string) ([]byte, error) {
-	paths, err := k.account.authorized(ctx)
-	if err != nil {
-		return nil, err
-	}
-	answer, err := paths.WriteWithContext(ctx, k.path("decrypt"), bound(binding, "ciphertext", string(wrap.Data)))
+	answer, err := k.account.write(ctx, k.path("decrypt"), bound(binding, "ciphertext", string(wrap.Data)))
 	if statusOf(err) == http.StatusBadRequest {
 		return nil, k.refusal(brief(err), wrap)
 	}
@@ -128,14 +117,9 @@ func (k *transitKey) refusal(said error, wrap envelope.Wrap) error {
 	return fmt.Errorf("%w: %w", envelope.ErrWrongKey, said)
 }
 
-// RotateKey implements providers.KeyRotator.
 func (k *transitKey) RotateKey(ctx context.Context) error {
-	paths, err := k.account.authorized(ctx)
-	if err != nil {
-		return err
-	}
 	path := k.path("keys") + "/rotate"
-	if _, err := paths.WriteWithContext(unrepeatable(ctx), path, nil); err != nil {
+	if _, err := k.account.write(unrepeatable(ctx), path, nil); err != nil {
 		return k.account.explain("update", path, err)
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"testing"
 
+	"github.com/pillion-iac/pillion/internal/test/must"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 )
@@ -12,17 +13,17 @@ import (
 func (s server) transit(t *testing.T) {
 	account := open(t, s.settings(t, "prod"))
 	s.Write(t, "transit/keys/derived", map[string]any{"derived": true})
-	plain, derived := must(account.Transit(s.TransitKey(t, "plain"))), must(account.Transit("hashivault://derived?mount=transit"))
+	plain, derived := must.Get(account.Transit(s.TransitKey(t, "plain"))), must.Get(account.Transit("hashivault://derived?mount=transit"))
 	t.Run("Plain", func(t *testing.T) { providertest.Key(t, plain, derived) })
 	t.Run("Derived", func(t *testing.T) { providertest.Key(t, derived, plain) })
 }
 
 func (s server) transitRotation(t *testing.T) {
-	key, dataKey := must(open(t, s.settings(t, "prod")).Transit(s.TransitKey(t, "rotated"))), bytes.Repeat([]byte{7}, 32)
-	first := must(key.Wrap(t.Context(), dataKey, "b"))
-	check(t, key.(providers.KeyRotator).RotateKey(t.Context()))
-	second := must(key.Wrap(t.Context(), dataKey, "b"))
-	if first.Version != "v1" || second.Version != "v2" || !bytes.Equal(must(key.Unwrap(t.Context(), first, "b")), dataKey) {
+	key, dataKey := must.Get(open(t, s.settings(t, "prod")).Transit(s.TransitKey(t, "rotated"))), bytes.Repeat([]byte{7}, 32)
+	first := must.Get(key.Wrap(t.Context(), dataKey, "b"))
+	must.Do(t, key.(providers.KeyRotator).RotateKey(t.Context()))
+	second := must.Get(key.Wrap(t.Context(), dataKey, "b"))
+	if first.Version != "v1" || second.Version != "v2" || !bytes.Equal(must.Get(key.Unwrap(t.Context(), first, "b")), dataKey) {
 		t.Fatalf("got versions %s and %s", first.Version, second.Version)
 	}
 	s.Write(t, "transit/keys/rotated/config", map[string]any{"min_decryption_version": 2})
@@ -40,7 +41,7 @@ func (s server) unfitKeys(t *testing.T) {
 	s.Write(t, "transit/keys/convergent", map[string]any{"derived": true, "convergent_encryption": true})
 	s.Write(t, "transit/keys/rsa", map[string]any{"type": "rsa-2048"})
 	for name, want := range map[string]string{"convergent": "nonces", "rsa": "aes256-gcm96", "mistyped": "no such key"} {
-		_, err := must(account.Transit("hashivault://"+name)).Wrap(t.Context(), make([]byte, 32), "b")
+		_, err := must.Get(account.Transit("hashivault://"+name)).Wrap(t.Context(), make([]byte, 32), "b")
 		wantFailure(t, err, want)
 	}
 	if _, err := s.Try(t, http.MethodGet, "transit/keys/mistyped", nil); err == nil {

@@ -7,23 +7,70 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/http"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/hashicorp/vault/api"
 
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/internal/parallel"
 	"github.com/pillion-iac/pillion/providers"
 )
 
+// Vendor is HashiCorp Vault, as a providers.Vendor.
+type Vendor struct{}
+
+func (Vendor) Name() string                         { return "vault" }
+func (Vendor) NewSettings() providers.LoginSettings { return &Settings{} }
+
+func (Vendor) Connect(settings providers.Settings) providers.Catalog {
+	a := New(settings)
+	return providers.Catalog{
+		Logins:  []providers.Login{a},
+		Keys:    map[string]func(string) (envelope.Key, error){"hashivault": a.Transit},
+		Secrets: map[string]providers.SecretSource{"vault": a.Secrets()},
+	}
+}
+
+// Settings say how to use Vault's JWT method.
+type Settings struct {
+	// Address is Vault's URL; the default is VAULT_ADDR.
+	Address string `json:"address,omitempty"`
+	// Namespace is a Vault Enterprise or OpenBao namespace.
+	Namespace string `json:"namespace,omitempty"`
+	// Role is the JWT role.
+	Role string `json:"role,omitempty"`
+	// Mount is where the JWT method is mounted; the default is jwt.
+	Mount string `json:"mount,omitempty"`
+	// Audience is asked of the CI system; the default is vault.
+	Audience string `json:"audience,omitempty"`
+	// TokenEnv names the variable that holds the token for this login.
+	TokenEnv string `json:"token_env,omitempty"`
+}
+
+func (s *Settings) Token() providers.TokenUse {
+	return providers.TokenUse{Audience: s.Audience, Env: s.TokenEnv, Trades: s.Role != ""}
+}
+
+func (s *Settings) Check() (key string, problem error) {
+	if _, err := providers.BaseURL("address", s.Address); s.Address != "" && err != nil {
+		return "address", errors.New("`address` must be an https:// URL; plain HTTP is for loopback only")
+	}
+	return "", nil
+}
+
+func (*Settings) Reserved() environ.Patterns { return environ.Patterns{"VAULT_TOKEN", "VAULT_ADDR"} }
+
 // An Account is a session's access to Vault. It implements providers.Login.
 type Account struct {
+	Vendor
 	settings providers.Settings
-	login    providers.VaultLogin
+	login    *Settings
 	client   func() (*api.Client, error)
 	token    providers.Renewing[string]
 
@@ -40,18 +87,16 @@ type Account struct {
 
 // New returns an account that logs in on first use.
 func New(settings providers.Settings) *Account {
-	a := &Account{settings: settings}
-	if settings.Vault != nil {
-		a.login = *settings.Vault
-	}
-	a.client = sync.OnceValues(a.newClient)
+	login, _ := settings.Logins[Vendor{}.Name()].(*Settings)
+	a := &Account{settings: settings, login: cmp.Or(login, &Settings{})}
+	a.client = parallel.Once(a.newClient)
 	a.token.Fetch = a.currentToken
 	a.session, a.stop = context.WithCancel(context.Background())
 	return a
 }
 
 // logsIn is false for someone on their own token.
-func (a *Account) logsIn() bool { return a.login.Role != "" && a.settings.Tokens != nil }
+func (a *Account) logsIn() bool { return a.login.Role != "" && a.settings.Tokens.Available() }
 
 func (a *Account) newClient() (*api.Client, error) {
 	cfg := api.DefaultConfig()
@@ -69,11 +114,12 @@ func (a *Account) newClient() (*api.Client, error) {
 	if a.logsIn() || a.login.Address != "" {
 		cfg.AgentAddress = ""
 	}
-	if cfg.Address = cmp.Or(a.login.Address, os.Getenv(api.EnvVaultAddress), cfg.AgentAddress); !strings.Contains(cfg.Address, "://") {
+	cfg.Address = cmp.Or(a.login.Address, os.Getenv(api.EnvVaultAddress), cfg.AgentAddress)
+	if !strings.Contains(cfg.Address, "://") {
 		return nil, errors.New("Vault's address is missing or has no scheme; set `vault: {address: https://...}` or VAULT_ADDR")
 	}
 	cfg.HttpClient.Transport = transport
-	cfg.MinRetryWait, cfg.MaxRetryWait, cfg.CheckRetry = 100*time.Millisecond, 200*time.Millisecond, checkRetry
+	cfg.Backoff, cfg.CheckRetry = providers.Pauses(200*time.Millisecond, time.Second), checkRetry
 	cfg.Timeout = min(cfg.Timeout, providers.CallTimeout)
 	client, err := api.NewClient(cfg)
 	if err != nil {
@@ -87,27 +133,18 @@ func (a *Account) newClient() (*api.Client, error) {
 	}
 	if a.logsIn() {
 		client.ClearToken()
-	} else if client.Token() == "" {
-		token, err := savedToken()
-		if err != nil {
-			return nil, err
-		}
-		client.SetToken(token)
 	}
 	return client, nil
 }
 
 // savedToken reads what `vault login` left. There may be none, as an agent adds its own.
 func savedToken() (string, error) {
-	path, err := providers.Path("", "~/.vault-token")
+	path, err := files.Path("", "~/.vault-token")
 	if err != nil {
 		return "", nil
 	}
-	token, err := providers.ReadText(path, 64<<10)
-	if errors.Is(err, fs.ErrNotExist) {
-		return "", nil
-	}
-	return strings.TrimSpace(string(token)), err
+	token, err := files.ReadText(path, 64<<10)
+	return strings.TrimSpace(string(token)), files.IgnoreAbsent(err)
 }
 
 // authorized returns Vault's paths under the session's token.
@@ -116,11 +153,29 @@ func (a *Account) authorized(ctx context.Context) (*api.Logical, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !a.logsIn() {
-		return client.Logical(), nil
+	token := client.Token()
+	if a.logsIn() {
+		token, _, err = a.token.Get(ctx)
+	} else if token == "" {
+		token, err = savedToken() // read each time, so that a later `vault login` counts
 	}
-	token, _, err := a.token.Get(ctx)
 	return withToken(client, token), err
+}
+
+func (a *Account) read(ctx context.Context, path string) (*api.Secret, error) {
+	paths, err := a.authorized(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return paths.ReadWithContext(ctx, path)
+}
+
+func (a *Account) write(ctx context.Context, path string, fields map[string]any) (*api.Secret, error) {
+	paths, err := a.authorized(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return paths.WriteWithContext(ctx, path, fields)
 }
 
 func withToken(client *api.Client, token string) *api.Logical {
@@ -142,10 +197,38 @@ func checkRetry(ctx context.Context, response *http.Response, err error) (bool, 
 	return api.DefaultRetryPolicy(ctx, response, err)
 }
 
-// checkPath refuses a path that a URL would resolve to some other path.
-func checkPath(path string) error {
-	if slices.ContainsFunc(strings.Split(path, "/"), func(segment string) bool { return segment == "" || segment == "." || segment == ".." }) {
-		return errors.New("its path has an empty part, or one that is only dots")
+var errEmptyAnswer = errors.New("Vault's answer was empty")
+
+// statusOf returns the HTTP status of Vault's answer, or 0 if it gave none.
+func statusOf(err error) int {
+	if answer, ok := errors.AsType[*api.ResponseError](err); ok {
+		return answer.StatusCode
 	}
-	return nil
+	return 0
+}
+
+// brief puts Vault's answer on one line. It leaves out a body that is not
+// Vault's, as a proxy's error page may repeat the request.
+func brief(err error) error {
+	answer, ok := errors.AsType[*api.ResponseError](err)
+	if !ok {
+		return err
+	}
+	said := strings.Join(strings.Fields(strings.Join(answer.Errors, "; ")), " ")
+	if answer.RawError || said == "" {
+		said = http.StatusText(answer.StatusCode)
+	}
+	return fmt.Errorf("Vault answered %d: %s", answer.StatusCode, said)
+}
+
+// explain says why a request that needs capability on path failed.
+func (a *Account) explain(capability, path string, err error) error {
+	var next string
+	if statusOf(err) == http.StatusForbidden {
+		next = fmt.Sprintf("; check the path, and that the token's policy grants %q on it", capability)
+		if !a.logsIn() {
+			next += "; if your token is missing or has expired, run `vault login`"
+		}
+	}
+	return fmt.Errorf("%s: %w%s", path, brief(err), next)
 }

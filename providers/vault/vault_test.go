@@ -8,11 +8,13 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
 
-	"github.com/pillion-iac/pillion/internal/rig"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig"
 	"github.com/pillion-iac/pillion/providers"
 	"github.com/pillion-iac/pillion/providers/providertest"
 	"github.com/pillion-iac/pillion/providers/vault"
@@ -71,17 +73,17 @@ func (j *journal) count(part string) int {
 
 // settings are those of a CI job, and fail the test on a warning.
 func (s server) settings(t testing.TB, role string) providers.Settings {
-	return providers.Settings{Logins: providers.Logins{Vault: &providers.VaultLogin{Address: s.URL, Role: role}}, Tokens: s.issuer, Warn: t.Errorf}
+	return providers.Settings{Logins: providers.Logins{"vault": &vault.Settings{Address: s.URL, Role: role}}, Tokens: s.issuer, Warn: t.Errorf}
 }
 
 func open(t testing.TB, settings providers.Settings) *vault.Account {
 	account := vault.New(settings)
-	t.Cleanup(func() { check(t, account.Close(context.Background())) })
+	t.Cleanup(func() { must.Do(t, account.Close(context.Background())) })
 	return account
 }
 
 func (s server) proxy() http.Handler {
-	proxy := httputil.NewSingleHostReverseProxy(must(url.Parse(s.URL)))
+	proxy := httputil.NewSingleHostReverseProxy(must.Get(url.Parse(s.URL)))
 	proxy.Transport = providers.NewTransport()
 	return proxy
 }
@@ -95,7 +97,7 @@ func (s server) watched(t *testing.T) (*vault.Account, *journal) {
 	}))
 	t.Cleanup(front.Close)
 	settings := s.settings(t, "prod")
-	settings.Vault.Address = front.URL
+	settings.Logins["vault"].(*vault.Settings).Address = front.URL
 	return open(t, settings), requests
 }
 
@@ -103,30 +105,17 @@ func read(t *testing.T, account *vault.Account, url string) providers.Secret {
 	return account.Secrets().Read(t.Context(), []string{url})[0]
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // wantFailure is providertest.Failure for an error that must hold no token.
 func wantFailure(t *testing.T, err error, phrases ...string) {
 	t.Helper()
-	if providertest.Failure(t, err, phrases...); strings.Contains(err.Error(), "eyJ") || strings.Contains(err.Error(), "hvs.") {
+	providertest.Failure(t, err, phrases...)
+	if strings.Contains(err.Error(), "eyJ") || strings.Contains(err.Error(), "hvs.") {
 		t.Errorf("the error holds a token: %v", err)
 	}
 }
 
 func TestBadURLs(t *testing.T) {
-	account := open(t, providers.Settings{})
+	account := open(t, providers.Settings{Tokens: providers.NoTokens{}})
 	for _, url := range []string{"hashivault://", "hashivault://transit/k", "hashivault://..", "hashivault://k?mount=a/../b", "hashivault://k?engine=t"} {
 		_, err := account.Transit(url)
 		wantFailure(t, err, "hashivault://KEY")
@@ -149,10 +138,28 @@ func TestDynamicSecretIsNotAskedForTwice(t *testing.T) {
 	}))
 	defer stub.Close()
 	rig.Setenv(t, map[string]string{"VAULT_ADDR": stub.URL, "VAULT_TOKEN": "hvs.own"})
-	account := open(t, providers.Settings{Logins: providers.Logins{Vault: &providers.VaultLogin{Namespace: "team"}}})
+	account := open(t, providers.Settings{Tokens: providers.NoTokens{}, Logins: providers.Logins{"vault": &vault.Settings{Namespace: "team"}}})
 	wantFailure(t, read(t, account, "vault://db/creds/app").Err, "502")
 	wantFailure(t, read(t, account, "vault://kv/app?kv=1").Err, "502")
 	if requests.count("/v1/db/creds/app in team") != 1 || requests.count("/v1/kv/app in team") != 3 {
 		t.Errorf("got requests %q", requests.lines)
 	}
+}
+
+func TestALaterVaultLoginCounts(t *testing.T) {
+	stub := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("X-Vault-Token") != "hvs.saved" {
+			w.WriteHeader(http.StatusForbidden)
+		}
+		fmt.Fprint(w, `{"data": {"v": "x"}}`)
+	}))
+	defer stub.Close()
+	home := t.TempDir()
+	t.Setenv("HOME", home)
+	account := open(t, providers.Settings{Tokens: providers.NoTokens{}})
+	wantFailure(t, read(t, account, "vault://kv/app?kv=1").Err, "VAULT_ADDR")
+	t.Setenv("VAULT_ADDR", stub.URL)
+	wantFailure(t, read(t, account, "vault://kv/app?kv=1").Err, "vault login")
+	must.Do(t, os.WriteFile(filepath.Join(home, ".vault-token"), []byte("hvs.saved"), 0o600))
+	must.Do(t, read(t, account, "vault://kv/app?kv=1").Err)
 }

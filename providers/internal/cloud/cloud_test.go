@@ -1,34 +1,33 @@
 package cloud
 
 import (
-	"errors"
-	"strings"
+	"maps"
+	"net/http"
+	"net/http/httptest"
 	"testing"
-
-	"github.com/pillion-iac/pillion/providers"
+	"time"
 )
 
-func TestParse(t *testing.T) {
-	for raw, prefix := range map[string]string{"gs://b": "", "gs://b/": "", "GS://b/a": "a/", "gs://b/a/c%20d/?known=1": "a/c d/"} {
-		if at, err := Parse(raw, "gs://BUCKET", "known"); err != nil || at.Host != "b" || at.Prefix() != prefix {
-			t.Errorf("%s: got %+v, %v", raw, at, err)
-		}
-	}
-	for _, raw := range []string{
-		"gs:tangerine", "s3://tangerine", "gs://u:tangerine@b", "gs://b/tangerine//c", "gs://b/../tangerine", "gs://b/%zztangerine",
-		"gs://b#tangerine", "gs://b?tangerine=1", "gs://b?known=tangerine&known=2", "gs://b?known=", "gs://b?known=1;tangerine",
-	} {
-		if _, err := Parse(raw, "gs://BUCKET", "known"); err == nil || strings.Contains(err.Error(), "tangerine") {
-			t.Errorf("%s: got error %v, want one that does not repeat the URL", raw, err)
-		}
+func TestARefusalIsJSONThatIsNotCached(t *testing.T) {
+	reply := httptest.NewRecorder()
+	Refuse(reply, http.StatusUnauthorized, "code", "reason")
+	const want = `{"error":"code","error_description":"pillion: reason"}` + "\n"
+	if reply.Code != http.StatusUnauthorized || reply.Body.String() != want || reply.Header().Get("Cache-Control") != "no-store" {
+		t.Errorf("got %d %v %s", reply.Code, reply.Header(), reply.Body)
 	}
 }
 
-func TestBaseURL(t *testing.T) {
-	if _, err := BaseURL("SETTING", "http://storage.example"); !errors.Is(err, providers.ErrPlainHTTP) {
-		t.Errorf("plain HTTP gave %v", err)
+func TestSetAllSkipsAnEmptyValue(t *testing.T) {
+	variables := map[string]string{}
+	SetAll(variables, "x", "A", "B")
+	SetAll(variables, "", "B", "C")
+	if !maps.Equal(variables, map[string]string{"A": "x", "B": "x"}) {
+		t.Errorf("got %v", variables)
 	}
-	if _, err := BaseURL("SETTING", "https://storage.example/?sig=tangerine"); err == nil || strings.Contains(err.Error(), "tangerine") {
-		t.Errorf("a query gave %v", err)
+}
+
+func TestSecondsLeftIsNeverZero(t *testing.T) {
+	if left := SecondsLeft(time.Time{}); left != 1 {
+		t.Errorf("got %d", left)
 	}
 }

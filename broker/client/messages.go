@@ -1,0 +1,100 @@
+package client
+
+import (
+	"encoding/json"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/environ"
+)
+
+// The paths of the control endpoint. {id} is a Launch's ID.
+const (
+	PathCommands = "/control/commands"
+	PathExit     = PathCommands + "/{id}/exit"
+	PathHurry    = PathCommands + "/{id}/hurry"
+	PathSealPlan = PathCommands + "/{id}/seal-plan"
+	// PathOpenPlan opens a plan to be shown, and PathApplyPlan one to be applied.
+	PathOpenPlan  = PathCommands + "/{id}/open-plan"
+	PathApplyPlan = PathCommands + "/{id}/apply-plan"
+	PathSecrets   = "/control/secrets"
+	// PathStateDirs lists the directories that states are named after.
+	PathStateDirs = "/control/state-dirs"
+)
+
+// An Effect is the most that a command does.
+type Effect int
+
+// The effects, each of which needs more than the one before.
+const (
+	Reads Effect = iota
+	ChangesState
+	// ChangesInfrastructure is for a command that an environment's `require_plan` and `checks` apply to.
+	ChangesInfrastructure
+)
+
+// A Scope says which states a command uses.
+type Scope int
+
+// The scopes.
+const (
+	// NoStates is for a command that gets credentials and secrets only.
+	NoStates Scope = iota
+	// AnyStates is for one that may run anywhere, such as a listing.
+	AnyStates
+	// DirStates is for one that uses its directory's states. The environment's `dirs` must allow it.
+	DirStates
+)
+
+// A Request announces a command that is about to start.
+type Request struct {
+	Tool    state.Kind      `json:"tool"`
+	Command string          `json:"command"` // for the audit record and for refusals, and holds no value
+	Effect  Effect          `json:"effect"`
+	Planned bool            `json:"planned"` // the command applies a saved plan, and does nothing else
+	Scope   Scope           `json:"scope"`
+	Dir     string          `json:"dir"`    // the command's directory relative to the configuration, or empty if it is outside
+	Detail  json.RawMessage `json:"detail"` // for the tool's own endpoint
+}
+
+// A Launch is what a command needs to start.
+type Launch struct {
+	ID string `json:"id"`
+	// Tokens open the tool's routes, by path, until the command exits.
+	Tokens map[string]string `json:"tokens"`
+	// Variables is what the shim must change, where the session has not.
+	Variables environ.Change `json:"variables"`
+	// MakeFiles asks the shim to fetch the secrets that go in files, and to make those files.
+	MakeFiles bool     `json:"make_files"`
+	Secrets   []Secret `json:"secrets"`
+	Masks     [][]byte `json:"masks"`
+	// Checks must all pass before a plan is applied.
+	Checks []string `json:"checks"`
+}
+
+// A Secret describes one of the session's secrets.
+type Secret struct {
+	Name   string          `json:"name"`
+	As     config.Delivery `json:"as"`
+	Leased bool            `json:"leased"`
+}
+
+// An Event comes from the session while a command runs. One of its fields is set.
+type Event struct {
+	// Say is for the user.
+	Say    string  `json:"say,omitempty"`
+	Rescue *Rescue `json:"rescue,omitempty"`
+	// Interrupt asks the shim to stop its program as Ctrl-C would.
+	Interrupt bool `json:"interrupt,omitempty"`
+	// Done marks the last event. Its Failures are why Pillion fails the command, if it does.
+	Done     bool   `json:"done,omitempty"`
+	Failures Errors `json:"failures,omitempty"`
+}
+
+// A Rescue lets a shim keep one state sealed on disk without the session.
+type Rescue struct {
+	State  string          `json:"state"`
+	Sealer envelope.Sealer `json:"sealer"`
+	LockID string          `json:"lock_id"`
+}

@@ -1,9 +1,0 @@
-package child
-
-import "golang.org/x/sys/unix"
-
-const (
-	getModes   = unix.TCGETS
-	setModes   = unix.TCSETS
-	countInput = unix.TIOCINQ
-)

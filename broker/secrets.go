@@ -1,0 +1,105 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/secrets"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// storedScheme is that of the secrets which are sealed in the environment's own store.
+const storedScheme = "pillion"
+
+// The failures to read a secret. Each is the Kind of a state.Error, whose State is the secret's name.
+var (
+	ErrSecretNotStored = errors.New("the secret is not stored")
+	ErrNoSecret        = errors.New("no such secret")
+	ErrLeased          = errors.New("the secret is leased")
+)
+
+func (s *Session) readStoredSecret(ctx context.Context, url string) providers.Secret {
+	_, name, _ := strings.Cut(url, "://")
+	value, err := s.StoredSecret(ctx, name)
+	return providers.Secret{Value: value, Err: err}
+}
+
+// StoredSecret returns the secret that pillion://name refers to.
+func (s *Session) StoredSecret(ctx context.Context, name string) ([]byte, error) {
+	engine, err := s.Engine()
+	if err != nil {
+		return nil, err
+	}
+	value, err := engine.Get(ctx, state.Object{Kind: state.ObjectSecret, Name: name})
+	if errors.Is(err, providers.ErrNotFound) {
+		return nil, state.Errorf(ErrSecretNotStored, engine.Name(), name, "secret %q is %w", name, providers.ErrNotFound)
+	}
+	return value, err
+}
+
+// StoreSecret sets the secret that pillion://name refers to.
+func StoreSecret(ctx context.Context, engine *state.Engine, name string, value []byte) error {
+	if strings.Contains(name, "#") {
+		return errors.New("a secret's name cannot hold #, which picks a field in a URL")
+	}
+	if len(value) > providers.MaxSecretSize {
+		return fmt.Errorf("secret %q is larger than the limit of 1 MiB", name)
+	}
+	return engine.Put(ctx, state.Object{Kind: state.ObjectSecret, Name: name}, value)
+}
+
+// StoredSecrets lists the names of the secrets in the store, if the environment has one.
+func (s *Session) StoredSecrets(ctx context.Context) ([]string, error) {
+	if !s.HasState() {
+		return nil, nil
+	}
+	engine, err := s.Engine()
+	if err != nil {
+		return nil, err
+	}
+	objects, err := engine.Objects(ctx, state.ObjectSecret, "")
+	names := make([]string, len(objects))
+	for i, object := range objects {
+		names[i] = object.Name
+	}
+	return names, err
+}
+
+// DeleteSecret removes a stored secret, even one that does not open.
+func DeleteSecret(ctx context.Context, engine *state.Engine, name string) error {
+	secret := state.Object{Kind: state.ObjectSecret, Name: name}
+	if _, err := engine.Get(ctx, secret); errors.Is(err, providers.ErrNotFound) {
+		return state.Errorf(ErrNoSecret, engine.Name(), name, "no secret %q is stored", name)
+	}
+	return engine.Delete(ctx, secret)
+}
+
+// Secret reads one configured secret or, with write access, a stored one.
+func (s *Session) Secret(ctx context.Context, name string) ([]byte, error) {
+	wanted, configured := s.Config.Secrets[name]
+	if !configured && s.Grant.Access == config.Write && s.HasState() {
+		return s.StoredSecret(ctx, name)
+	}
+	if !configured {
+		return nil, state.Errorf(ErrNoSecret, s.Config.Name, name, "environment %q has no secret %q under `secrets` for %s access", s.Config.Name, name, s.Grant.Access)
+	}
+	if s.HasState() {
+		// The environment's key signs the record of this read.
+		if _, err := s.Engine(); err != nil {
+			return nil, err
+		}
+	}
+	wanted.As = config.AsRequest
+	resolved, err := secrets.Resolve(ctx, s.Catalog, map[string]config.Secret{name: wanted})
+	if err != nil {
+		return nil, err
+	}
+	if resolved[0].Leased {
+		return nil, state.Errorf(ErrLeased, s.Config.Name, name, "secret %s is leased, and would stop working when this command ends", name)
+	}
+	return resolved[0].Value.Reveal(), nil
+}

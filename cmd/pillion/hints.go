@@ -1,0 +1,102 @@
+package main
+
+import (
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/pillion-iac/pillion/broker"
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/internal/broker/migrate"
+	"github.com/pillion-iac/pillion/internal/broker/rotate"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/shell"
+)
+
+// hints holds the next step after each kind of state.Error. ENV and NAME stand for its environment and its state or secret.
+var hints = map[error]string{
+	state.ErrNoEnvironment:    "If the environment is new, run `pillion init ENV`.",
+	state.ErrEnvironmentMoved: "If the move is meant, run `pillion init --moved ENV`.",
+	state.ErrFormerLocksGone:  "If the former `locks` is gone for good, and no run is using it, run `pillion init --moved --force ENV`.",
+	state.ErrNeedsRepair:      "Look at `pillion state history ENV NAME`, then run `pillion state repair ENV NAME`.",
+	state.ErrNothingToRepair:  "To start it again from nothing, run `pillion state repair --force ENV NAME`.",
+	state.ErrNoState:          "See `pillion state list ENV`.",
+	state.ErrNoVersion:        "See `pillion state history ENV NAME`.",
+	state.ErrVersionLost:      "To go back to an earlier version, choose one in `pillion state history ENV NAME` for `pillion state restore`.",
+	state.ErrExists:           "To replace that state, remove it first with `pillion state rm ENV NAME`.",
+	state.ErrLockKept:         "Release the lock with `pillion state unlock ENV NAME`.",
+	rotate.ErrUnfinished:      "Once nothing is in the way, `pillion rotate --if-due ENV` finishes the rotation.",
+	rotate.ErrKeysDiffer:      "`pillion keys ENV` shows the keys in use, and only a plain `pillion rotate ENV` changes them.",
+	rotate.ErrRecordMissing:   "Once you know why, put that on record with `pillion state repair ENV NAME`.",
+	broker.ErrRotationDue:     "Run `pillion rotate --if-due ENV`.",
+	broker.ErrReservedName:    "Rename the directory, or pass --state.",
+	broker.ErrDiverged:        "Compare it with `pillion state pull ENV NAME`. To replace that all the same, pass --force.",
+	broker.ErrUntrusted:       "If you trust the file, and it is meant for this state, pass --force.",
+	broker.ErrSecretNotStored: "Store it with `pillion secret set ENV NAME`.",
+	broker.ErrNoSecret:        "See `pillion secret list ENV`.",
+	broker.ErrLeased:          "Read it under `pillion run`.",
+	migrate.ErrNotAdopted:     "Move it in with `pillion adopt ENV`.",
+}
+
+// explain spells an error for the user. Each of its parts is followed by its next steps.
+func explain(err error) string {
+	var lines []string
+	for _, part := range console.Parts(err) {
+		lines = append(lines, part.Error())
+		lines = append(lines, slices.Compact(nextSteps(part))...)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// nextSteps returns the hints for an error and all that it wraps. Its own comes last, where a person looks.
+func nextSteps(err error) (steps []string) {
+	switch err := err.(type) { //nolint:errorlint // it walks the tree itself
+	case interface{ Unwrap() error }:
+		steps = nextSteps(err.Unwrap())
+	case interface{ Unwrap() []error }:
+		for _, cause := range err.Unwrap() {
+			steps = append(steps, nextSteps(cause)...)
+		}
+	}
+	if hint := hintFor(err); hint != "" {
+		steps = append(steps, hint)
+	}
+	return steps
+}
+
+func hintFor(err error) string {
+	switch err := err.(type) { //nolint:errorlint // nextSteps unwraps
+	case *state.Error:
+		return fill(hints[err.Kind], err.Environment, err.State)
+	case *state.LockedError:
+		return fill("If that run is over, release the lock with `pillion state unlock ENV NAME`.", err.Environment, err.State)
+	case *state.EjectedError:
+		return fill("Update this checkout and run the tool without Pillion, or bring the state back with `pillion adopt ENV`.", err.Environment, err.State)
+	case *state.UnsavedError:
+		return "Store it with:\n  " + shell.Pillion("state push", err.Environment, err.State, err.Path)
+	case *state.MovedError:
+		if err.Unfinished {
+			return "Run `" + shell.Pillion("state mv", err.Environment, err.From, err.To) + "` again."
+		}
+		return fill("To use the old name again, free it with `pillion state rm ENV NAME`.", err.Environment, err.From)
+	}
+	switch {
+	case errors.Is(err, client.ErrNoSession):
+		return "Run it under `pillion run`, or after `pillion start`."
+	case errors.Is(err, client.ErrGone):
+		return "Start another with `pillion start` or `pillion run`."
+	case errors.Is(err, client.ErrVersion):
+		return "Use one version of Pillion for the whole job."
+	}
+	return ""
+}
+
+// fill puts an environment and a name into a hint, so that its commands are safe to paste.
+func fill(hint, environment, name string) string {
+	both := strings.TrimPrefix(shell.Pillion("", environment, name), "pillion  ")
+	return strings.NewReplacer("ENV NAME", both, "ENV", shell.Quote(environment)).Replace(hint)
+}
+
+// problemText is explain for an error that may be nil, on one line.
+func problemText(err error) string { return strings.ReplaceAll(explain(err), "\n", ". ") }

@@ -1,0 +1,69 @@
+package ci
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net/http"
+	"net/url"
+	"os"
+	"slices"
+)
+
+// AzurePipelines is the CI system of Azure DevOps.
+type AzurePipelines struct{}
+
+// origin gives tokens that stand for a service connection. Their audience cannot be chosen.
+func (AzurePipelines) origin() (Origin, bool) {
+	connection := cmp.Or(os.Getenv("AZURESUBSCRIPTION_SERVICE_CONNECTION_ID"),
+		os.Getenv("ARM_ADO_PIPELINE_SERVICE_CONNECTION_ID"), os.Getenv("ARM_OIDC_AZURE_SERVICE_CONNECTION_ID"))
+	service := tokenService{
+		method: http.MethodPost, addressVariable: "SYSTEM_OIDCREQUESTURI", bearerVariable: "SYSTEM_ACCESSTOKEN", field: "oidcToken",
+		header: http.Header{"X-Tfs-Fedauthredirect": {"Suppress"}}, // or a refusal is a redirect to a sign-in page
+	}
+	fetch := func(ctx context.Context, client *http.Client, _ string) (string, error) {
+		return service.ask(ctx, client, url.Values{"api-version": {"7.1"}, "serviceConnectionId": {connection}})
+	}
+	// The second audience is the first one's application id, which Entra's issuer writes.
+	audiences := []string{"api://AzureADTokenExchange", "fb60f99c-7a34-4190-8149-302f77469936"}
+	offered := connection != "" && isSet(service.addressVariable, service.bearerVariable)
+	return Origin{Name: "Azure DevOps", Fetch: fetch, Mints: true, Audiences: audiences}, offered
+}
+
+func (AzurePipelines) advice() (string, bool) {
+	return "map `SYSTEM_ACCESSTOKEN: $(System.AccessToken)` into the step's env, and set AZURESUBSCRIPTION_SERVICE_CONNECTION_ID to a service connection that the job uses", isOn("TF_BUILD")
+}
+
+func (AzurePipelines) variables() (secret, other []string) {
+	return []string{"SYSTEM_ACCESSTOKEN"}, []string{"SYSTEM_OIDCREQUESTURI", "ARM_ADO_PIPELINE_SERVICE_CONNECTION_ID"}
+}
+
+// describe uses only variables, since the token says nothing of the run.
+func (AzurePipelines) describe(Claims) (claimed, fromVariables Run) {
+	fromVariables = Run{Actor: os.Getenv("BUILD_REQUESTEDFOR"), Commit: os.Getenv("BUILD_SOURCEVERSION")}
+	if isSet("SYSTEM_COLLECTIONURI", "SYSTEM_TEAMPROJECTID", "BUILD_BUILDID") {
+		fromVariables.URL = os.ExpandEnv("${SYSTEM_COLLECTIONURI}${SYSTEM_TEAMPROJECTID}/_build/results?buildId=${BUILD_BUILDID}")
+	}
+	return Run{}, fromVariables
+}
+
+func (AzurePipelines) runner() (runner, bool) { return azureRunner{}, isTrue("TF_BUILD") }
+
+type azureRunner struct{ plainRunner }
+
+func (azureRunner) TempDir() string { return os.Getenv("AGENT_TEMPDIRECTORY") }
+
+func (azureRunner) Mask(parts []string) error {
+	return sendCommands("##vso[task.setsecret]", "%AZP25", parts)
+}
+
+func (azureRunner) Export(values map[string]string, pathDir string) error {
+	var commands []string
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		commands = append(commands, "setvariable variable="+name+"]"+values[name])
+	}
+	if pathDir != "" {
+		commands = append(commands, "prependpath]"+pathDir)
+	}
+	return sendCommands("##vso[task.", "%AZP25", commands)
+}

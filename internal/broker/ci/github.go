@@ -1,0 +1,87 @@
+package ci
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
+)
+
+// GitHub is GitHub Actions.
+type GitHub struct{}
+
+func (GitHub) origin() (Origin, bool) {
+	service := tokenService{method: http.MethodGet, addressVariable: "ACTIONS_ID_TOKEN_REQUEST_URL", bearerVariable: "ACTIONS_ID_TOKEN_REQUEST_TOKEN", field: "value"}
+	fetch := func(ctx context.Context, client *http.Client, audience string) (string, error) {
+		return service.ask(ctx, client, url.Values{"audience": {audience}})
+	}
+	return Origin{Name: "GitHub Actions", Fetch: fetch, Mints: true}, isSet(service.addressVariable, service.bearerVariable)
+}
+
+func (GitHub) advice() (string, bool) {
+	return "give the job `permissions: {id-token: write}`; GitHub gives no token to a pull request from a fork", isOn("GITHUB_ACTIONS")
+}
+
+func (GitHub) variables() (secret, other []string) {
+	return []string{"ACTIONS_ID_TOKEN_REQUEST_TOKEN"}, []string{"ACTIONS_ID_TOKEN_REQUEST_*"}
+}
+
+// describe fills in the parts of the run's URL that the claims lack from variables.
+func (GitHub) describe(claim Claims) (claimed, fromVariables Run) {
+	claimed = Run{Actor: claim("actor"), Commit: claim("sha")}
+	repository := cmp.Or(claim("repository"), os.Getenv("GITHUB_REPOSITORY"))
+	id := cmp.Or(claim("run_id"), os.Getenv("GITHUB_RUN_ID"))
+	if repository != "" && id != "" {
+		claimed.URL = cmp.Or(os.Getenv("GITHUB_SERVER_URL"), "https://github.com") + "/" + repository + "/actions/runs/" + id
+	}
+	return claimed, Run{Actor: os.Getenv("GITHUB_ACTOR"), Commit: os.Getenv("GITHUB_SHA")}
+}
+
+func (GitHub) runner() (runner, bool) { return gitHubRunner{}, isTrue("GITHUB_ACTIONS") }
+
+type gitHubRunner struct{}
+
+func (gitHubRunner) TempDir() string           { return os.Getenv("RUNNER_TEMP") }
+func (gitHubRunner) Mask(parts []string) error { return sendCommands("::add-mask::", "%25", parts) }
+
+func (r gitHubRunner) Export(values map[string]string, pathDir string) error {
+	err := r.appendValues("GITHUB_ENV", values)
+	if err != nil || pathDir == "" {
+		return err
+	}
+	return r.appendText("GITHUB_PATH", pathDir+"\n")
+}
+
+func (r gitHubRunner) SetOutputs(values map[string]string) error {
+	if !isSet("GITHUB_OUTPUT") {
+		return nil
+	}
+	return r.appendValues("GITHUB_OUTPUT", values)
+}
+
+// appendValues ends each entry with a random line, so that no value can end its own.
+func (r gitHubRunner) appendValues(variable string, values map[string]string) error {
+	var text strings.Builder
+	delimiter := "pillion_" + rand.Text()
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		fmt.Fprintf(&text, "%s<<%s\n%s\n%[2]s\n", name, delimiter, values[name])
+	}
+	return r.appendText(variable, text.String())
+}
+
+// appendText adds to the file that a variable names in one write, so that tools that run side by side do not mix.
+func (gitHubRunner) appendText(variable, text string) error {
+	file, err := os.OpenFile(os.Getenv(variable), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return fmt.Errorf("the file that %s names cannot be opened: %w; leave that variable as the runner set it", variable, err)
+	}
+	_, err = file.WriteString(text)
+	return errors.Join(err, file.Close())
+}

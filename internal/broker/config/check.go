@@ -1,0 +1,227 @@
+package config
+
+import (
+	"net/url"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// only reports whether text is not empty and has no character outside allowed.
+func only(text, allowed string) bool { return text != "" && strings.Trim(text, allowed) == "" }
+
+func (f *File) check(root *place, toolVariables environ.Patterns) {
+	all := root.at("environments")
+	if len(f.Environments) == 0 {
+		all.fail("there are no environments; add one under `environments`")
+	}
+	for _, name := range f.Names() {
+		env, at := f.Environments[name], all.at(name)
+		if !providers.IsName(name, "_-.") || !providers.IsName(name[:1], "") || len(name) > maxNameLength {
+			at.fail("an environment's name is up to %d letters, digits, dots, dashes and underscores, and starts with a letter or digit", maxNameLength)
+		}
+		env.checkDirs(at)
+		env.checkRules(at, toolVariables)
+		checkLogins(env.Logins, at)
+		checkLogins(env.StateLogin, at.at("state_login"))
+		env.checkSecrets(env.Secrets, at.at("secrets"), toolVariables)
+		env.checkState(at)
+		f.checkReads(env, at.at("reads"))
+	}
+	f.checkStoresApart(all)
+}
+
+func (e *Environment) checkDirs(at *place) {
+	if at.has("dirs") && len(e.Dirs) == 0 {
+		at.at("dirs").fail("`dirs` is empty; list patterns, or remove it to allow every directory")
+	}
+	for i, pattern := range e.Dirs {
+		if !doublestar.ValidatePattern(pattern) || path.IsAbs(pattern) || strings.Contains(pattern, `\`) {
+			at.at("dirs").item(i).fail("not a valid pattern; write a path relative to this file, with forward slashes, such as live/prod/**")
+		}
+	}
+}
+
+func (e *Environment) checkState(at *place) {
+	if e.State == "" {
+		for _, key := range []string{"keys", "old_keys", "recovery", "rotate", "history", "locks", "migrate_from", "state_login", "require_plan", "checks"} {
+			if at.has(key) {
+				at.at(key).fail("`%s` does nothing without `state`; add `state` or remove it", key)
+			}
+		}
+		return
+	}
+	for key, value := range map[string]string{"state": e.State, "locks": e.Locks, "migrate_from": e.MigrateFrom} {
+		if value != "" && !providers.IsURL(value) {
+			at.at(key).fail("`%s` must be a URL, as in SCHEME://PLACE; a directory is file://DIR", key)
+		} else if key != "locks" && strings.ContainsAny(strings.ReplaceAll(value, "{name}", ""), "{}") || key == "state" && strings.Contains(value, "{name}") {
+			at.at(key).fail("`%s` has a placeholder that nothing fills; the only one is {name}, in `migrate_from`", key)
+		} else if key == "migrate_from" && value != "" && !namesInPath(value) {
+			at.at(key).fail("`migrate_from` needs {name} in its path, as in s3://old/{name}/terraform.tfstate or file://./{name}.tfstate; if no such URL fits, remove it, since `pillion adopt` also reads a module's own backend")
+		}
+	}
+	if scheme := providers.Scheme(e.State); scheme == "dynamodb" || scheme == "redis" || scheme == "rediss" {
+		at.at("state").fail("%s:// is for `locks`, which are small and can be rebuilt; keep `state` in a bucket or a directory", scheme)
+	}
+	if e.Locks == e.State {
+		at.at("locks").fail("`locks` is the same as `state`, where they are kept anyway; remove it")
+	}
+	if e.History.Versions < 1 {
+		at.at("history").at("versions").fail("`versions` must be at least 1")
+	}
+	if e.History.Days < 0 || e.History.Days > maxDays {
+		at.at("history").at("days").fail("`days` must be from 0 to %d", maxDays)
+	}
+	e.checkKeys(at)
+}
+
+func (e *Environment) checkKeys(at *place) {
+	if len(e.Keys) == 0 {
+		at.at("state").fail("`state` needs at least one key in `keys`: state is never stored in plaintext")
+	}
+	lines := map[string]int{}
+	for _, list := range []struct {
+		name string
+		keys []string
+	}{{"keys", e.Keys}, {"old_keys", e.OldKeys}, {"recovery", e.Recovery}} {
+		for i, key := range list.keys {
+			item := at.at(list.name).item(i)
+			switch {
+			case strings.HasPrefix(strings.ToUpper(key), "AGE-SECRET-KEY-"):
+				item.fail("this is a private age key, and it is now exposed; make a new pair, and list its public half (age1...) in `recovery`")
+			case list.name == "recovery" && (!strings.HasPrefix(key, "age1") || !only(key, "abcdefghijklmnopqrstuvwxyz0123456789")):
+				item.fail("a recovery key is an age public key (age1...), as age-keygen prints")
+			case list.name != "recovery" && !providers.IsURL(key) && providers.Scheme(key) != "pkcs11":
+				item.fail("a key is named by a URL, such as awskms://alias/NAME or file://PATH; its bytes never go in this file")
+			case lines[key] != 0:
+				item.fail("this key is already listed on line %d; list it once, in `keys` or in `old_keys`", lines[key])
+			}
+			lines[key] = item.line
+		}
+	}
+}
+
+func (f *File) checkReads(env *Environment, at *place) {
+	for i, name := range env.Reads {
+		switch other := f.Environments[name]; {
+		case at.report.full():
+			return
+		case other == nil:
+			if near := nearest(name, f.Names()); near != "" {
+				at.item(i).fail("`reads` names no environment of this file; did you mean %q?", near)
+			} else {
+				at.item(i).fail("`reads` names no environment of this file")
+			}
+		case other == env:
+			at.item(i).fail("an environment always reads its own outputs; remove it from `reads`")
+		case other.State == "":
+			at.item(i).fail("`reads` names an environment that has no `state`")
+		}
+	}
+}
+
+func (f *File) checkStoresApart(all *place) {
+	type store struct {
+		prefix string
+		at     *place
+	}
+	var stores []store
+	for _, name := range f.Names() {
+		// A URL that does not parse is reported when its store is opened.
+		if state, err := providers.ParseURL(f.Environments[name].State, "*"); err == nil {
+			stores = append(stores, store{f.storePrefix(state), all.at(name).at("state")})
+		}
+	}
+	// In this order, the stores inside one come straight after it.
+	slices.SortStableFunc(stores, func(a, b store) int { return strings.Compare(a.prefix, b.prefix) })
+	for i := 1; i < len(stores); i++ {
+		if outer := stores[i-1]; strings.HasPrefix(stores[i].prefix, outer.prefix) {
+			stores[i].at.fail("this `state` is the same as, or inside, the one on line %d; give each environment a prefix of its own", outer.at.line)
+		}
+	}
+}
+
+// storePrefix spells a store's URL in one way, ending in a slash.
+func (f *File) storePrefix(state providers.URL) string {
+	if dir, err := files.Path(f.Dir, state.Name); state.Scheme == "file" && err == nil {
+		state.Name = filepath.ToSlash(dir)
+	}
+	return strings.Join([]string{state.Scheme, state.Options["endpoint"], state.Options["storage_account"], path.Clean(state.Name) + "/"}, " ")
+}
+
+// namesInPath reports whether {name} is in a URL's path, and not in its bucket or only in its options.
+func namesInPath(raw string) bool {
+	u, err := providers.ParseURL(raw, "*")
+	if err != nil {
+		return strings.Contains(raw, "{name}") // its other mistakes are reported when it is used
+	}
+	bucket, path := u.Split()
+	return !strings.Contains(bucket, "{name}") && strings.Contains(path, "{name}")
+}
+
+// isVariable accepts what a shell does, and the dashes that a Terraform variable may have.
+func isVariable(name string) bool {
+	if rest, ok := strings.CutPrefix(name, "TF_VAR_"); ok {
+		return providers.IsName(rest, "_-")
+	}
+	return providers.IsName(name, "_") && !only(name[:1], "0123456789")
+}
+
+// checkSecrets checks the secrets that a job in e would get.
+func (e *Environment) checkSecrets(secrets map[string]Secret, all *place, toolVariables environ.Patterns) {
+	for name, secret := range secrets {
+		at := all.at(name)
+		inVariable := secret.As == AsVariable || secret.As == AsFile
+		switch {
+		case inVariable && !isVariable(name):
+			at.fail("this secret's name is not that of a variable: use letters, digits and underscores, and start with no digit")
+		case !providers.IsName(name, "_-.:/"):
+			at.fail("a secret's name is made of letters, digits and _ - . : /")
+		case inVariable && e.reserves(name, toolVariables):
+			at.fail("a secret cannot be called %s: the system, Pillion, the backend or a login of this environment sets that variable", name)
+		}
+
+		location, field, hasField := strings.Cut(secret.From, "#")
+		switch {
+		case secret.From == "":
+			at.fail("this secret needs `from`, the URL that it is read from")
+		case !providers.IsURL(location) || hasPassword(location):
+			at.fail("a secret is named by a URL, such as vault://kv/app#password, and its value never goes in this file; store it with `pillion secret set` and write pillion://NAME")
+		case hasField && field == "":
+			at.fail("this secret's URL ends in #; name a field or remove it")
+		case providers.Scheme(location) == "pillion" && e.State == "":
+			at.fail("a pillion:// secret is kept in the environment's store; add `state` and `keys`")
+		}
+	}
+}
+
+// hasPassword spots a connection string. An ARN has colons too, and may have an @.
+func hasPassword(location string) bool {
+	u, err := url.Parse(location)
+	if err != nil || u.User.Username() == "arn" {
+		return false
+	}
+	_, has := u.User.Password()
+	return has
+}
+
+// reserves reports whether a session in e depends on the variable. Windows ignores the case of names.
+func (e *Environment) reserves(name string, toolVariables environ.Patterns) bool {
+	reserved := environ.Patterns{"PATH", "HOME", "LD_PRELOAD", "LD_LIBRARY_PATH", "DYLD_*", "PILLION_*"}
+	if e.State != "" {
+		reserved = append(reserved, toolVariables...)
+	}
+	for _, settings := range e.Logins {
+		if settings.Token().Trades {
+			reserved = append(reserved, settings.Reserved()...)
+		}
+	}
+	return reserved.Match(strings.ToUpper(name))
+}

@@ -1,0 +1,230 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/bmatcuk/doublestar/v4"
+	"github.com/robfig/cron/v3"
+
+	"github.com/pillion-iac/pillion/providers"
+)
+
+const (
+	defaultVersions = 100
+	defaultDays     = 30
+)
+
+// An Environment is one place to deploy to: who may use it, and its logins, secrets, state and keys.
+type Environment struct {
+	Name string `json:"-"`
+	// Dirs are patterns, such as live/prod/**, for the modules that may use this environment; the default is all.
+	Dirs []string `json:"dirs,omitempty"`
+	// Allow says who gets what access; the first match wins. With no list, anyone whose own credentials work may write.
+	Allow []Rule `json:"allow,omitempty"`
+	// Logins are written beside the other settings, each under its vendor's name.
+	Logins providers.Logins `json:",inline"`
+	// Secrets are handed to the tool, by name.
+	Secrets map[string]Secret `json:"secrets,omitempty"`
+	// State is the URL of the store: file://DIR, s3://BUCKET/PREFIX, azblob://CONTAINER/PREFIX or gs://BUCKET/PREFIX.
+	State string `json:"state,omitempty"`
+	// StateLogin serves the store and the keys only, and is never given to the tool.
+	StateLogin providers.Logins `json:"state_login,omitempty"`
+	// Locks keeps locks and heads outside the bucket: dynamodb://TABLE, redis://HOST or rediss://HOST.
+	Locks string `json:"locks,omitempty"`
+	// MigrateFrom is where states were kept before, with {name} for a state's name. One found only there is an error until adopted.
+	MigrateFrom string `json:"migrate_from,omitempty"`
+	// Reads names other environments whose outputs this one may use.
+	Reads []string `json:"reads,omitempty"`
+	// Keys are URLs of master keys. Every one wraps the data key, and any one opens it.
+	Keys []string `json:"keys,omitempty"`
+	// OldKeys only open. List a key here until `pillion keys` says that it can be retired.
+	OldKeys []string `json:"old_keys,omitempty"`
+	// Recovery holds age public keys whose private halves are kept offline.
+	Recovery []string `json:"recovery,omitempty"`
+	// Rotate is how often the data key changes: a duration (90s, 12h, 30d) or a cron line in UTC; the default is 90d.
+	Rotate Schedule `json:"rotate,omitzero"`
+	// History says how long old versions stay. A version goes only when it is past both limits.
+	History History `json:"history,omitzero"`
+	// RequirePlan makes apply take only a sealed plan.
+	RequirePlan bool `json:"require_plan,omitempty"`
+	// Checks are commands that get the plan's JSON on standard input, and must all pass before an apply.
+	Checks []string `json:"checks,omitempty"`
+}
+
+// History limits the versions that a state keeps.
+type History struct {
+	// Versions is how many are kept whatever their age; the default is 100.
+	Versions int `json:"versions,omitempty"`
+	// Days is how long each is kept whatever their number; the default is 30.
+	Days int `json:"days,omitempty"`
+}
+
+// A Secret says where a value comes from and how it reaches the tool.
+type Secret struct {
+	// From is the secret's URL; a final #FIELD picks from a JSON value.
+	From string `json:"from"`
+	// As is how it is delivered; the default is variable.
+	As Delivery `json:"as,omitempty"`
+}
+
+// A Delivery is a way for a secret to reach the tool.
+type Delivery string
+
+// The deliveries.
+const (
+	AsVariable Delivery = "variable" // an environment variable
+	AsFile     Delivery = "file"     // a variable that holds the path of a private file
+	AsConfig   Delivery = "config"   // a secret in the tool's own configuration
+	AsRequest  Delivery = "request"  // only for `external` and `secret get`
+)
+
+// Deliveries lists every delivery.
+func Deliveries() []Delivery { return []Delivery{AsVariable, AsFile, AsConfig, AsRequest} }
+
+func (d *Delivery) UnmarshalText(text []byte) error {
+	return choose(d, text, Deliveries(), "must be variable, file, config or request")
+}
+
+// choose sets out to the one of choices that text names, in any letter case.
+func choose[T ~string](out *T, text []byte, choices []T, problem string) error {
+	*out = T(strings.ToLower(string(text)))
+	if !slices.Contains(choices, *out) {
+		return errors.New(problem)
+	}
+	return nil
+}
+
+// For returns the environment as a job that matched rule sees it. A login
+// merges field by field, and secrets are replaced as a whole. The rule may be nil.
+func (e *Environment) For(rule *Rule) *Environment {
+	merged := *e
+	if rule == nil {
+		return &merged
+	}
+	merged.Logins = e.Logins.With(rule.Logins)
+	merged.StateLogin = e.StateLogin.With(rule.StateLogin)
+	if rule.Secrets != nil {
+		merged.Secrets = rule.Secrets
+	}
+	return &merged
+}
+
+// Allows reports whether a module may use the environment. Its directory is
+// relative to the configuration's, and is "." for that directory itself.
+func (e *Environment) Allows(relDir string) bool {
+	dir := filepath.ToSlash(filepath.Clean(relDir))
+	return len(e.Dirs) == 0 || slices.ContainsFunc(e.Dirs, func(pattern string) bool {
+		pattern = filepath.ToSlash(filepath.Clean(pattern))
+		// A wildcard never stands for "..".
+		return filepath.IsLocal(dir) == filepath.IsLocal(pattern) && doublestar.MatchUnvalidated(pattern, dir)
+	})
+}
+
+// TradesToken reports whether a login, the state's included, needs the job's token.
+func (e *Environment) TradesToken() bool {
+	return slices.ContainsFunc(tokenUses(e.Logins, e.StateLogin), func(use providers.TokenUse) bool { return use.Trades })
+}
+
+// TokenVariables lists every token_env in the environment and its rules.
+func (e *Environment) TokenVariables() []string {
+	var names []string
+	uses := tokenUses(e.Logins, e.StateLogin)
+	for _, rule := range e.Allow {
+		names = append(names, rule.TokenEnv)
+		uses = append(uses, tokenUses(rule.Logins, rule.StateLogin)...)
+	}
+	for _, use := range uses {
+		names = append(names, use.Env)
+	}
+	slices.Sort(names)
+	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == "" })
+}
+
+// IdentityVariables lists the TokenVariables that can say who a job is. An opaque
+// token feeds a login, but no rule can match it, so to an allow list its holder is a person.
+func (e *Environment) IdentityVariables() []string {
+	names := e.TokenVariables()
+	for _, use := range tokenUses(e.Logins, e.StateLogin) {
+		if use.Opaque && len(e.Allow) > 0 {
+			names = slices.DeleteFunc(names, func(name string) bool { return name == use.Env })
+		}
+	}
+	return names
+}
+
+func tokenUses(sets ...providers.Logins) []providers.TokenUse {
+	var uses []providers.TokenUse
+	for _, logins := range sets {
+		for _, settings := range logins {
+			uses = append(uses, settings.Token())
+		}
+	}
+	return uses
+}
+
+const (
+	day             = 24 * time.Hour
+	defaultRotation = 90 * day
+	maxDays         = 36500
+)
+
+// A Schedule says when rotation is due. The zero Schedule is every 90 days.
+type Schedule struct {
+	text  string
+	every time.Duration
+	cron  cron.Schedule
+}
+
+// ParseSchedule reads a duration, which may start with days, or a cron line in UTC.
+func ParseSchedule(text string) (Schedule, error) {
+	if !strings.ContainsAny(text, " @") {
+		every, ok := parseDuration(text)
+		if !ok || every < time.Second || every > maxDays*day {
+			return Schedule{}, errors.New("must be a duration from 1s to 36500d, such as 12h or 30d, or a cron line")
+		}
+		return Schedule{text: text, every: every}, nil
+	}
+	if strings.Contains(text, "TZ=") {
+		return Schedule{}, errors.New("takes no time zone: a cron line is read in UTC")
+	}
+	line, err := cron.ParseStandard(text)
+	if err != nil {
+		return Schedule{}, errors.New(`must be a duration without spaces, such as 30d, or a cron line of five fields, such as "0 3 * * 1"`)
+	}
+	if line.Next(time.Unix(0, 0).UTC()).IsZero() {
+		return Schedule{}, errors.New("names a date that never comes")
+	}
+	return Schedule{text: text, cron: line}, nil
+}
+
+func parseDuration(text string) (time.Duration, bool) {
+	count, rest, found := strings.Cut(text, "d")
+	if !found {
+		count, rest = "0", text
+	}
+	days, daysErr := strconv.ParseUint(count, 10, 16)
+	duration, err := time.ParseDuration(cmp.Or(rest, "0"))
+	return time.Duration(days)*day + duration, daysErr == nil && err == nil && duration >= 0
+}
+
+// Next returns when the rotation after the one at last is due.
+func (s Schedule) Next(last time.Time) time.Time {
+	if s.cron != nil {
+		return s.cron.Next(last.UTC())
+	}
+	return last.Add(cmp.Or(s.every, defaultRotation))
+}
+
+func (s Schedule) String() string               { return cmp.Or(s.text, "90d") }
+func (s Schedule) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+func (s *Schedule) UnmarshalText(text []byte) (err error) {
+	*s, err = ParseSchedule(string(text))
+	return err
+}

@@ -1,0 +1,185 @@
+package rotate_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/rotate"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/test/must"
+	"github.com/pillion-iac/pillion/internal/test/rig/memrig"
+)
+
+var (
+	plain = rotate.Options{}
+	ifDue = rotate.Options{IfDue: true}
+)
+
+// atEachCall runs a rotation to a new key once for each of its store calls, and hands that call to do.
+// Then finish runs, and the old key must be free.
+func atEachCall(t *testing.T, do func(f *fixture, past int64, call memrig.Call) memrig.Reply, finish func(*fixture, error)) {
+	for _, headsApart := range []bool{false, true} {
+		for at, reached := int64(2), true; reached; at++ {
+			withFixture(t, headsApart, func(t *testing.T, f *fixture) {
+				next := memrig.NewKey("mem://second")
+				f.configure(next, f.Key)
+				var calls atomic.Int64
+				engine := f.OpenWith(f.Through(func(_ context.Context, call memrig.Call) memrig.Reply {
+					if past := calls.Add(1) - at; past >= 0 {
+						return do(f, past, call)
+					}
+					return call.Send()
+				}))
+				_, err := rotate.Run(t.Context(), engine, f.policy, plain)
+				reached = calls.Load() >= at
+				f.readable()
+				finish(f, err)
+				f.verdict(f.Key, "v1", rotate.Retirable, "")
+				f.Key.Destroy("")
+				f.configure(next)
+				f.readable()
+				f.opensAlone()
+			})
+		}
+	}
+}
+
+func TestARotationCutOffAnywhereIsFinishedByAnother(t *testing.T) {
+	for _, lastLands := range []bool{false, true} {
+		atEachCall(t, func(_ *fixture, past int64, call memrig.Call) memrig.Reply {
+			if past == 0 && lastLands {
+				call.Send()
+			}
+			return memrig.Reply{Err: memrig.ErrDown}
+		}, func(f *fixture, err error) {
+			if err == nil {
+				return
+			}
+			if len(f.Open().Generations()) > 1 {
+				f.verdict(f.Key, "v1", rotate.NotYet, "not finished")
+			}
+			f.rotate(rotate.Options{IfDue: !f.policy.Changed(f.Open())})
+		})
+	}
+}
+
+func TestASecondRotationAtAnyMomentLosesNothing(t *testing.T) {
+	atEachCall(t, func(f *fixture, past int64, call memrig.Call) memrig.Reply {
+		if past == 0 {
+			f.rotate(plain)
+		}
+		return call.Send()
+	}, func(f *fixture, err error) { must.Do(f.t, err) })
+}
+
+func TestAWriteAtAnyMomentOfARotationIsKept(t *testing.T) {
+	atEachCall(t, func(f *fixture, past int64, call memrig.Call) memrig.Reply {
+		if past == 0 {
+			f.Write("app", "meanwhile")
+			f.Write("new", "meanwhile")
+		}
+		return call.Send()
+	}, func(f *fixture, err error) {
+		must.Do(f.t, err)
+		if f.Read("new") != "" {
+			equal(f.t, f.Read("app"), "meanwhile")
+		}
+	})
+}
+
+func TestKeyCallsDoNotGrowWithTheStates(t *testing.T) {
+	callsFor := func(states int) (calls int) {
+		withFixture(t, false, func(t *testing.T, f *fixture) {
+			for i := range states {
+				f.Write(fmt.Sprint("app-", i), "a", "b", fmt.Sprint(i))
+			}
+			next, before := memrig.NewKey("other://key"), f.Key.Calls()
+			f.configure(next, f.Key)
+			equal(t, f.rotate(plain).Survey.Resealed, 4*states+6)
+			equal(t, f.report().Keys[0].Objects, 4*states+7)
+			calls = next.Calls() + f.Key.Calls() - before
+			f.Key.Destroy("")
+			f.opensAlone()
+		})
+		return calls
+	}
+	equal(t, callsFor(200), callsFor(1))
+}
+
+func TestIfDueKeepsTheSchedule(t *testing.T) {
+	withFixture(t, false, func(t *testing.T, f *fixture) {
+		equal(t, f.rotate(ifDue), rotate.Result{DataKey: 1})
+		time.Sleep(month + time.Second)
+		equal(t, f.report().Overdue, true)
+		racer := f.OpenWith(f.Through(memrig.Before(func(c memrig.Call) bool { return c.Verb == memrig.Put }, func() {
+			equal(t, f.rotate(ifDue).Made, true)
+		})))
+		result, err := rotate.Run(t.Context(), racer, f.policy, ifDue)
+		must.Do(t, err)
+		equal(t, result, rotate.Result{DataKey: 2})
+		equal(t, f.report().Overdue, false)
+	})
+}
+
+func TestAnOldBranchCannotChangeTheKeys(t *testing.T) {
+	withFixture(t, false, func(t *testing.T, f *fixture) {
+		next := memrig.NewKey("mem://second")
+		f.configure(next, f.Key)
+		f.policy.Recovery = []envelope.Key{memrig.NewKey("age:recovery")}
+		f.rotate(plain)
+		f.policy.Recovery = nil
+		const inUse = "mem://second age:recovery"
+
+		f.configure(f.Key)
+		says(t, errOf(state.Open(t.Context(), f.Options)), "another branch")
+
+		f.configure(f.Key, next)
+		time.Sleep(month)
+		f.Write("app", "from the old branch")
+		equal(t, f.rotate(ifDue).Made, true)
+		equal(t, f.keysInUse(), inUse)
+		equal(t, len(f.warnings), 1)
+		advises(t, f.warnings[0][0].(error), rotate.ErrKeysDiffer, "")
+
+		f.configure(next)
+		f.policy.Keys = append(f.policy.Keys, memrig.NewKey("mem://third"))
+		f.rotate(plain)
+		f.configure(next)
+		time.Sleep(month)
+		_, err := f.run(ifDue)
+		says(t, err, "mem://third is in use")
+		advises(t, err, rotate.ErrKeysDiffer, "")
+		equal(t, f.keysInUse(), "mem://second mem://third")
+	})
+}
+
+func TestIfDueThatLosesARaceUsesTheWinnersKeys(t *testing.T) {
+	withFixture(t, false, func(t *testing.T, f *fixture) {
+		next, oldBranch := memrig.NewKey("mem://second"), f.policy
+		f.configure(next, f.Key)
+		time.Sleep(month)
+		engine := f.OpenWith(f.Through(memrig.Before(func(c memrig.Call) bool { return c.Verb == memrig.Put }, func() {
+			f.rotate(plain)
+			time.Sleep(month)
+		})))
+		says(t, errOf(rotate.Run(t.Context(), engine, oldBranch, ifDue)), "never changes the set of keys")
+		equal(t, f.keysInUse(), "mem://second")
+	})
+}
+
+func TestAKeyThatDoesNotWorkIsNeverBroughtIn(t *testing.T) {
+	withFixture(t, false, func(t *testing.T, f *fixture) {
+		next := memrig.NewKey("mem://second")
+		next.Fail(errors.New("access denied"))
+		f.configure(next, f.Key)
+		says(t, errOf(f.run(plain)), "access denied")
+		says(t, errOf(f.run(rotate.Options{Master: true})), "no new version")
+		equal(t, f.keysInUse(), f.Key.ID())
+		advises(t, f.verdict(next, "", rotate.Unused, "no rotation has started to use it").Reason, rotate.ErrKeysDiffer, "")
+	})
+}

@@ -1,0 +1,268 @@
+package server
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"runtime"
+	"slices"
+	"sync"
+
+	"github.com/pillion-iac/pillion/broker"
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/internal/broker/audit"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/debuglog"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/process"
+)
+
+// exitAbandoned stands for the exit code of a program whose shim never reported one.
+const exitAbandoned = -1
+
+// A Command is one run of a tool's program through its shim, as the session sees it.
+type Command struct {
+	Request client.Request
+	Session *broker.Session
+	Run     *broker.Run // takes the command's audit notes
+
+	server   *Server
+	id       string
+	tokens   map[string]string
+	endpoint Endpoint
+	exitCode chan int
+	ctx      context.Context // ends when the program has exited
+	cancel   context.CancelFunc
+	draining context.Context // ends when no one will wait for the store any longer
+	hurry    context.CancelFunc
+
+	mu      sync.Mutex
+	shim    http.ResponseWriter // takes events from the launch until the last one, and is nil before and after
+	handles map[string]*state.Handle
+	failure error // why the last request that failed did so
+	said    map[string]bool
+}
+
+func (c *Command) Context() context.Context { return c.ctx }
+
+func (c *Command) Options() Options { return c.server.opts }
+
+// begin answers a shim with a Launch, and then with events until the program has exited.
+func (s *Server) begin(w http.ResponseWriter, r *http.Request) error {
+	c := &Command{
+		Session: s.session, Run: s.opts.Record, server: s, id: rand.Text()[:10], endpoint: stateless{}, exitCode: make(chan int, 1),
+		tokens: map[string]string{}, handles: map[string]*state.Handle{}, said: map[string]bool{},
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	defer c.cancel()
+	c.draining, c.hurry = context.WithCancel(s.draining)
+	defer c.hurry()
+	if err := ReadJSON(w, r, &c.Request); err != nil {
+		return err
+	}
+	if err := s.admit(c); err != nil {
+		return err
+	}
+	defer s.dismiss(c)
+	defer debuglog.Step("serve a command", "command", c.Request.Command)()
+	c.launch(w)
+	go c.endpoint.Prefetch()
+	code := exitAbandoned
+	select {
+	case code = <-c.exitCode:
+	case <-r.Context().Done():
+	}
+	c.finish(code)
+	return nil
+}
+
+// admit passes a command through the gate, and gives it its endpoint.
+func (s *Server) admit(c *Command) (err error) {
+	if err := s.gate(c.Request); err != nil {
+		return err
+	}
+	if s.opts.Mode != Child {
+		c.Run = s.session.Begin(c.Request.Command)
+		c.Run.UsedSecrets(s.secretNames()...)
+	}
+	if c.Request.Scope != client.NoStates {
+		i := slices.IndexFunc(s.opts.Tools, func(tool Tool) bool { return tool.Kind() == c.Request.Tool })
+		if i < 0 {
+			return fmt.Errorf("this session does not know the tool %q; start it with the same Pillion as the job uses", c.Request.Tool)
+		}
+		for _, route := range s.opts.Tools[i].Routes() {
+			c.tokens[route.Path] = c.id + "-" + rand.Text()
+		}
+		if c.endpoint, err = s.opts.Tools[i].Serve(c); err != nil {
+			return err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return errors.New("the session is ending, and starts no more commands")
+	}
+	s.commands[c.id] = c
+	s.running.Add(1)
+	return nil
+}
+
+func (s *Server) dismiss(c *Command) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.commands, c.id)
+	s.finished++
+	s.touch()
+	s.running.Done()
+}
+
+// launch tells the shim what its program needs.
+func (c *Command) launch(shim http.ResponseWriter) {
+	s := c.server
+	c.Run.Note(func(record *audit.Record) { record.Tools = append(record.Tools, c.Request.Command) })
+	launch := client.Launch{ID: c.id, Tokens: c.tokens, Masks: s.Masks(slices.Collect(maps.Values(c.tokens))...), Checks: s.session.Config.Checks}
+	if s.opts.Mode != Child {
+		launch.Variables, launch.MakeFiles = s.ChildVariables(), true
+	}
+	for _, secret := range s.delivery.secrets {
+		launch.Secrets = append(launch.Secrets, client.Secret{Name: secret.Name, As: secret.As, Leased: secret.Leased})
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.shim = shim
+	c.write(launch)
+}
+
+// send reports whether the shim is there to receive.
+func (c *Command) send(event client.Event) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	sent := c.write(event)
+	if event.Done {
+		c.shim = nil
+	}
+	return sent
+}
+
+func (c *Command) write(message any) bool {
+	return c.shim != nil && json.NewEncoder(c.shim).Encode(message) == nil && http.NewResponseController(c.shim).Flush() == nil
+}
+
+// Say tells the command's user something, unless that was said already.
+func (c *Command) Say(format string, args ...any) {
+	text := c.Session.Sprintf(format, args...)
+	c.mu.Lock()
+	repeated := c.said[text]
+	c.said[text] = true
+	c.mu.Unlock()
+	if !repeated && !c.send(client.Event{Say: text}) {
+		c.Session.Warn("%s", text)
+	}
+}
+
+// Fail notes why a request was refused, or with nil that the trouble is over. The tools hide
+// such reasons, so if the program fails too, the shim ends with the reason and with Pillion's exit code.
+func (c *Command) Fail(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.failure = err
+}
+
+// Interrupt asks the program to stop as Ctrl-C does, and reports whether it could.
+// On Windows only a console can do that.
+func (c *Command) Interrupt() bool {
+	return runtime.GOOS != "windows" && c.send(client.Event{Interrupt: true})
+}
+
+// Arm lets the shim seal, without the session, a state that follows from the one that the handle has read.
+func (c *Command) Arm(handle *state.Handle) error {
+	sealer, err := handle.Rescue()
+	if err == nil {
+		c.send(client.Event{Rescue: &client.Rescue{State: handle.Name().String(), Sealer: sealer, LockID: handle.LockID()}})
+	}
+	return err
+}
+
+// Handle returns the command's hold on a state, which is closed when the program exits.
+func (c *Command) Handle(name state.Name) (*state.Handle, error) {
+	engine, err := c.Session.Engine()
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
+		return nil, errors.New("the command has ended")
+	}
+	if handle, ok := c.handles[name.String()]; ok {
+		return handle, nil
+	}
+	handle, err := engine.Handle(name, state.HandleOptions{Holder: c.Run.Holder(""), SpoolDir: c.server.Client.SpoolDir, Warn: c.Say})
+	if err == nil {
+		c.handles[name.String()] = handle
+	}
+	return handle, err
+}
+
+func (c *Command) exit(w http.ResponseWriter, r *http.Request) error {
+	var code int
+	err := ReadJSON(w, r, &code)
+	if err == nil {
+		c.exited(code)
+	}
+	return err
+}
+
+func (c *Command) giveUp(http.ResponseWriter, *http.Request) error {
+	c.hurry()
+	return nil
+}
+
+func (c *Command) exited(code int) {
+	select {
+	case c.exitCode <- code:
+	default:
+	}
+}
+
+// finish stores what the program left unsaved, releases its locks, and tells the shim how that went.
+func (c *Command) finish(code int) {
+	s := c.server
+	c.mu.Lock()
+	c.cancel()
+	handles, refusal := slices.Collect(maps.Values(c.handles)), c.failure
+	c.mu.Unlock()
+	drain, cancel := context.WithTimeout(c.draining, s.opts.Drain)
+	defer cancel()
+	closing := parallel.Map(handles, func(handle *state.Handle) error {
+		written, err := handle.Close(drain)
+		c.Run.Touched(handle.Name(), written...)
+		return err
+	})
+	failure := c.endpoint.Close(drain, errors.Join(closing...))
+	if failure != nil {
+		s.noteFailure(failure)
+	} else if code != 0 {
+		failure = refusal
+	}
+	if failure != nil {
+		code = process.CodeFailed
+	}
+	if s.opts.Mode != Child {
+		c.Run.End(code, c.Say)
+	}
+	c.send(client.Event{Done: true, Failures: client.ErrorsOf(failure, s.session.Explain)})
+}
+
+func (s *Server) noteFailure(failure error) {
+	s.mu.Lock()
+	s.failures = append(s.failures, failure)
+	s.mu.Unlock()
+	if s.opts.Failed != nil {
+		s.opts.Failed()
+	}
+}

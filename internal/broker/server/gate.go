@@ -1,0 +1,146 @@
+package server
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/audit"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+)
+
+// gate refuses a command that the session's access, or the environment's `require_plan`, `checks` or `dirs`, does not allow.
+func (s *Server) gate(r client.Request) error {
+	env, access := s.session.Config, s.session.Grant.Access
+	needsPlan := r.Effect == client.ChangesInfrastructure && (env.RequirePlan || len(env.Checks) > 0)
+	switch {
+	case r.Effect != client.Reads && access != config.Write:
+		return fmt.Errorf("`%s` can change infrastructure or state, and this session has %s access to %s; run it in a job whose rule grants write access",
+			r.Command, access, env.Name)
+	case needsPlan && s.opts.NoState:
+		return fmt.Errorf("environment %s applies only sealed plans, and a session without state has none; leave out --no-state", env.Name)
+	case needsPlan && !r.Planned:
+		return &client.Error{Code: client.CodePlanRequired, Message: fmt.Sprintf("environment %s applies only sealed plans", env.Name)}
+	case r.Scope != client.NoStates && s.opts.NoState:
+		return errors.New("this session serves no state")
+	case r.Scope == client.DirStates && len(env.Dirs) > 0 && !s.opts.Scratch && (r.Dir == "" || !env.Allows(r.Dir)):
+		return fmt.Errorf("this directory (%q) is not among the `dirs` of environment %q, which are %q; run it in its own environment, or add it in %s",
+			r.Dir, env.Name, env.Dirs, s.session.File.Path)
+	}
+	return nil
+}
+
+// NameAfter returns the state of a command whose directory gives it the name path, unless --state names another.
+func (c *Command) NameAfter(path string) (state.Name, error) {
+	s := c.server
+	name := state.Name{Kind: c.Request.Tool, Instance: s.opts.Instance, Path: cmp.Or(s.opts.State, path), Directory: s.opts.State == ""}
+	if !name.Directory {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.stateUser = cmp.Or(s.stateUser, path)
+		if s.stateUser != path {
+			return name, fmt.Errorf("--state names one state, and it is in use by the module %q; two modules that shared it would destroy each other's resources", s.stateUser)
+		}
+	}
+	return name, s.session.CheckName(name)
+}
+
+// stateDirs lists the directories that states are named after, for a shim to look for in its checkout.
+func (s *Server) stateDirs(w http.ResponseWriter, _ *http.Request) error {
+	engine, err := s.session.Engine()
+	if err != nil {
+		return err
+	}
+	var dirs []string
+	for _, name := range engine.Names() {
+		if name.Directory && name.Instance == s.opts.Instance {
+			dirs = append(dirs, name.Path)
+		}
+	}
+	return json.NewEncoder(w).Encode(dirs)
+}
+
+// sealPlan binds a plan to its environment, its state, and the version that it was made from.
+func (c *Command) sealPlan(w http.ResponseWriter, r *http.Request) error {
+	name, base, err := c.endpoint.Planned()
+	if err != nil {
+		return err
+	}
+	content, err := envelope.ReadContent(r.Body)
+	if err != nil {
+		return fmt.Errorf("the plan: %w", err)
+	}
+	engine, _ := c.Session.Engine() // the state was read through it
+	sealer, err := engine.Sealer(state.ObjectPlan, name.String(), base.Version.ID, map[string]string{"author": c.Run.Holder("").Who, "run": c.Run.ID()})
+	if err != nil {
+		return err
+	}
+	sealed, err := sealer.Seal(content)
+	if err != nil {
+		return err
+	}
+	c.notePlan(name, digestOf(sealed), false)
+	_, err = w.Write(sealed)
+	return err
+}
+
+// openPlan answers with a sealed plan's content. To be applied, it must be from the state's current version.
+func (c *Command) openPlan(w http.ResponseWriter, r *http.Request) error {
+	applying := strings.HasSuffix(r.Pattern, client.PathApplyPlan)
+	name, base, err := c.endpoint.Planned()
+	if err != nil {
+		return err
+	}
+	sealed, err := io.ReadAll(http.MaxBytesReader(w, r.Body, envelope.MaxSealedSize))
+	if err != nil {
+		return err
+	}
+	digest := digestOf(sealed) // opening overwrites the bytes
+	plan, err := envelope.Parse(sealed)
+	if err != nil {
+		return fmt.Errorf("it is %w", err)
+	}
+	engine, _ := c.Session.Engine() // the state was read through it
+	if plan.Context.Environment != engine.ID() {
+		return fmt.Errorf("it was made for another environment than %q", engine.Name())
+	}
+	content, err := engine.Unseal(r.Context(), plan)
+	switch {
+	case errors.Is(err, state.ErrRevoked):
+		return errors.New("the keys were rotated after it was made; plan again")
+	case err != nil:
+		return fmt.Errorf("it is %w; plan again", err)
+	case plan.Context.Kind != state.ObjectPlan:
+		return fmt.Errorf("it holds %s, not a plan", plan.Context)
+	case plan.Context.Name != name.String():
+		return fmt.Errorf("it was made for state %q, and this is state %q", plan.Context.Name, name)
+	case applying && plan.Context.Version != base.Version.ID:
+		return fmt.Errorf("it is stale: state %q has changed since it was made; plan again", name)
+	}
+	if applying {
+		handle, err := c.Handle(name)
+		if err != nil {
+			return err
+		}
+		handle.Pin()
+		c.notePlan(name, digest, true)
+	}
+	_, err = content.WriteTo(w)
+	return err
+}
+
+func digestOf(sealed []byte) string { return fmt.Sprintf("%x", sha256.Sum256(sealed)) }
+
+func (c *Command) notePlan(name state.Name, digest string, applied bool) {
+	c.Run.Note(func(record *audit.Record) {
+		record.Plans = append(record.Plans, audit.Plan{State: name.String(), Digest: digest, Applied: applied})
+	})
+}

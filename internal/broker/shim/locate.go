@@ -1,0 +1,154 @@
+package shim
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/pillion-iac/pillion/broker"
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/internal/broker/config"
+	"github.com/pillion-iac/pillion/internal/files"
+)
+
+// rootVariable names the directory that states are named from, in a job that has no pillion.yaml.
+const rootVariable = "PILLION_ROOT"
+
+// A Location is where in the checkout a command works.
+type Location struct {
+	Dir    string // the slash path to it from the configuration: "." for that directory itself, and starting with ".." outside it
+	InCopy bool   // the command really runs in a wrapper's working copy of Dir
+}
+
+// ErrNoRoot means that a shim in another container than its session cannot tell where the checkout starts.
+var ErrNoRoot = errors.New("the session runs in another container, and cannot tell which directory states are named from here")
+
+func (s *Shim) Locate(dir string) (Location, error) {
+	if s.noRoot != nil {
+		return Location{}, s.noRoot
+	}
+	top, err := realPath(s.Session.ConfigDir)
+	if err != nil {
+		return Location{}, err
+	}
+	if dir, err = realPath(dir); err != nil {
+		return Location{}, err
+	}
+	var at Location
+	for _, wrapper := range s.catalog.Wrappers {
+		original, err := wrapper.Original(top, dir)
+		if err != nil {
+			return Location{}, err
+		}
+		if original != dir {
+			dir, at.InCopy, s.repeatAfter = original, true, wrapper.RepeatAfter()
+		}
+	}
+	relative, _ := filepath.Rel(top, dir) // on another volume it is empty, which no `dirs` allows
+	at.Dir = filepath.ToSlash(relative)
+	return at, nil
+}
+
+// Localize puts this container's checkout in place of that of a session in another.
+func (c Catalog) Localize(session *client.Session) error {
+	if !session.Shared {
+		return nil
+	}
+	root, err := c.checkoutRoot(session.Environment)
+	if err != nil {
+		root, _ = os.Getwd()
+		err = fmt.Errorf("%w: %s\nSet %s to that directory, which is the one that would hold %s", ErrNoRoot, err.Error(), rootVariable, config.FileName)
+	}
+	session.ConfigDir, session.SpoolDir = root, broker.SpoolDir(root)
+	return err
+}
+
+func (c Catalog) checkoutRoot(environment string) (string, error) {
+	if root := os.Getenv(rootVariable); root != "" {
+		if !filepath.IsAbs(root) {
+			return "", errors.New(rootVariable + " is not a full path")
+		}
+		return filepath.EvalSymlinks(root)
+	}
+	path, err := c.findConfig("")
+	if err != nil {
+		return "", err
+	}
+	file, err := config.Load(path, c.Config)
+	if err != nil {
+		return "", err
+	}
+	_, err = file.Environment(environment)
+	return file.Dir, err
+}
+
+// findConfig is config.Find, except that it sees through the copy of a configuration in a wrapper's working copy.
+func (c Catalog) findConfig(explicit string) (string, error) {
+	path, err := config.Find(explicit)
+	if err != nil {
+		return "", err
+	}
+	dir := files.Real(filepath.Dir(path))
+	for _, wrapper := range c.Wrappers {
+		if original, err := wrapper.Original(filepath.VolumeName(dir)+string(filepath.Separator), dir); err == nil {
+			dir = original
+		}
+	}
+	return filepath.Join(dir, filepath.Base(path)), nil
+}
+
+// UsesConfig reports whether a command that is given --config=explicit, which may be empty, means the session's own configuration.
+func (c Catalog) UsesConfig(session *client.Session, explicit string) bool {
+	meant, err := c.findConfig(explicit)
+	if err != nil {
+		return errors.Is(err, config.ErrNoConfig) // there is no other that it could mean
+	}
+	own := filepath.Join(session.ConfigDir, filepath.Base(session.ConfigPath))
+	if session.Shared {
+		// The session's own file is in another container, and the checkout's stands for it.
+		if c.Localize(session) != nil {
+			return explicit == ""
+		}
+		own = filepath.Join(session.ConfigDir, filepath.Base(meant))
+	}
+	return meant == own
+}
+
+// realPath gives a directory one spelling, however it was reached.
+func realPath(dir string) (string, error) {
+	if !filepath.IsAbs(dir) {
+		// Not filepath.Abs, which would drop "link/.." without following the link.
+		current, err := os.Getwd()
+		if err != nil {
+			return "", err
+		}
+		dir = current + string(filepath.Separator) + dir
+	}
+	dir, err := filepath.EvalSymlinks(dir)
+	if err == nil && runtime.GOOS == "darwin" {
+		dir = storedCase(dir)
+	}
+	return dir, err
+}
+
+// storedCase spells an absolute path as a file system that ignores case stores it.
+func storedCase(dir string) string {
+	parent, name := filepath.Dir(dir), filepath.Base(dir)
+	if parent == dir {
+		return dir
+	}
+	stored := name
+	entries, _ := os.ReadDir(parent) // a parent that cannot be listed keeps the given spelling
+	for _, entry := range entries {
+		if entry.Name() == name {
+			return filepath.Join(storedCase(parent), name)
+		}
+		if strings.EqualFold(entry.Name(), name) {
+			stored = entry.Name()
+		}
+	}
+	return filepath.Join(storedCase(parent), stored)
+}

@@ -1,0 +1,138 @@
+package shim
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/debuglog"
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/files"
+	"github.com/pillion-iac/pillion/internal/memfile"
+)
+
+// ErrNotSealed means that a plan's file was not made through a shim.
+var ErrNotSealed = errors.New("it is not a sealed plan; make it again under Pillion")
+
+// A savedPlan is a plan that the program writes to memory, and that is then sealed to path.
+type savedPlan struct {
+	memory      *memfile.File
+	typed, path string
+}
+
+// SavePlan returns the path that the program is to write its plan to. When it has
+// exited, the plan is sealed to the file that the user typed, which starts at dir.
+func (s *Shim) SavePlan(dir, typed string) (string, error) {
+	memory, err := s.MemoryFile("plan", nil)
+	if err != nil {
+		return "", err
+	}
+	s.saving = append(s.saving, savedPlan{memory, typed, files.Resolve(dir, typed)})
+	return memory.Path(), nil
+}
+
+func (s *Shim) sealPlans() error {
+	for _, plan := range s.saving {
+		if err := s.sealPlan(plan); err != nil {
+			return fmt.Errorf("the plan was not saved: %w", err)
+		}
+	}
+	return nil
+}
+
+func (s *Shim) sealPlan(plan savedPlan) error {
+	info, err := plan.memory.Stat()
+	if err != nil || info.Size() == 0 { // the program made none
+		return err
+	}
+	var sealed bytes.Buffer
+	if err := s.command.Stream(client.PathSealPlan, io.NewSectionReader(plan.memory, 0, info.Size()), &sealed); err != nil {
+		return err
+	}
+	if info, err := os.Lstat(plan.path); err == nil && !info.Mode().IsRegular() {
+		return os.WriteFile(plan.path, sealed.Bytes(), 0o600) // a device, a pipe or a link
+	}
+	return files.Write(plan.path, sealed.Bytes(), 0o600)
+}
+
+// ShowPlan opens the sealed plan that the user typed, which starts at dir, and returns its path in memory.
+func (s *Shim) ShowPlan(dir, typed string) (string, error) {
+	plan, err := s.openPlan(client.PathOpenPlan, files.Resolve(dir, typed))
+	return plan, refused(typed, err)
+}
+
+// ApplyPlan is ShowPlan for a plan that is to be applied. It must be from the state's current version,
+// and pass the environment's checks. Those read the file that toJSON returns, and get no variable that matches hidden.
+func (s *Shim) ApplyPlan(dir, typed string, toJSON func(plan string) (string, error), hidden ...string) (string, error) {
+	plan, err := s.openPlan(client.PathApplyPlan, files.Resolve(dir, typed))
+	if err != nil || len(s.Launch.Checks) == 0 {
+		return plan, refused(typed, err)
+	}
+	planJSON, err := toJSON(plan)
+	if err == nil {
+		err = s.check(planJSON, environ.Unset(hidden...).Apply(s.variables))
+	}
+	return plan, refused(typed, err)
+}
+
+func refused(plan string, err error) error {
+	if err != nil {
+		return fmt.Errorf("the plan %s is refused: %w", plan, err)
+	}
+	return nil
+}
+
+func (s *Shim) openPlan(route, path string) (string, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	sealed := bufio.NewReader(file)
+	if !envelope.StartsSealed(sealed) {
+		return "", ErrNotSealed
+	}
+	if info, err := file.Stat(); err == nil && info.Size() > envelope.MaxSealedSize {
+		return "", fmt.Errorf("it is %w", envelope.ErrTooLarge)
+	}
+	plan, err := s.MemoryFile("plan", nil)
+	if err != nil {
+		return "", err
+	}
+	return plan.Path(), s.command.Stream(route, sealed, plan)
+}
+
+// check gives a plan's JSON to each of the environment's checks, which run beside the configuration and must all pass.
+func (s *Shim) check(planJSON string, variables []string) error {
+	defer debuglog.Step("check the plan")()
+	shell := []string{"/bin/sh", "-c"}
+	if runtime.GOOS == "windows" {
+		shell = []string{filepath.Join(os.Getenv("SystemRoot"), "System32", "cmd.exe"), "/c"}
+	}
+	var failed []string
+	for _, check := range s.Launch.Checks {
+		input, err := os.Open(planJSON)
+		if err != nil {
+			return err
+		}
+		cmd := exec.Command(shell[0], shell[1], check)
+		cmd.Dir, cmd.Env, cmd.Stdin = s.Session.ConfigDir, variables, input
+		if err := s.runMasked(cmd); err != nil {
+			failed = append(failed, fmt.Sprintf("`%s` (%v)", check, err))
+		}
+		_ = input.Close()
+	}
+	if len(failed) > 0 {
+		return fmt.Errorf("it fails the check %s", strings.Join(failed, " and "))
+	}
+	return nil
+}

@@ -1,0 +1,23 @@
+//go:build unix
+
+package sidecar
+
+import (
+	"os"
+	"os/exec"
+	"strconv"
+	"syscall"
+)
+
+// detach keeps from cmd the terminal, and every pipe that a CI step may be waiting on.
+func detach(cmd *exec.Cmd) {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	inherited, _ := os.ReadDir("/dev/fd")
+	for _, entry := range inherited {
+		if fd, err := strconv.Atoi(entry.Name()); err == nil && fd > syscall.Stderr {
+			syscall.CloseOnExec(fd)
+		}
+	}
+}
+
+func terminate(p *os.Process) error { return p.Signal(syscall.SIGTERM) }

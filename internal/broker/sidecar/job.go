@@ -1,0 +1,180 @@
+package sidecar
+
+import (
+	"fmt"
+	"maps"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/pillion-iac/pillion/broker/client"
+	"github.com/pillion-iac/pillion/internal/broker/ci"
+	"github.com/pillion-iac/pillion/internal/broker/server"
+	"github.com/pillion-iac/pillion/internal/broker/shim"
+	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/environ"
+	"github.com/pillion-iac/pillion/internal/mask"
+	"github.com/pillion-iac/pillion/internal/shell"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// displacedVariable lists the variables that entering a session changed, with
+// their earlier values where those are no secret, so that leaving can undo it.
+const displacedVariable = "PILLION_DISPLACED"
+
+// A change is what is done to a job's variables. Its Unset holds no pattern.
+type change struct {
+	environ.Change
+	// shims, if not empty, goes first on PATH.
+	shims string
+	// blank holds what stands for a removed variable, where that is not the empty string.
+	blank map[string]string
+}
+
+// Enter leads this job to the session in dir: it tells the CI system, and
+// returns the shell lines that do the same for the present step.
+func Enter(catalog shim.Catalog, dir string) (lines string, err error) {
+	session, err := client.Load(dir)
+	if err != nil {
+		return "", err
+	}
+	entry, err := client.Call[server.Entry](session, pathEnter, nil)
+	if err != nil {
+		return "", err
+	}
+	// The change is worked out from the variables as they were before any session.
+	c := displaced()
+	setOwnVariables(c.Change)
+	forTools := catalog.Redirects(session)
+	if !session.NoState {
+		maps.Copy(forTools, catalog.BypassGuard())
+	}
+	for name, value := range forTools {
+		if earlier := os.Getenv(name); strings.Contains(value, earlier) || !mayHoldPassword(earlier) {
+			entry.Restorable = append(entry.Restorable, name)
+		}
+	}
+	maps.Copy(entry.Variables.Set, forTools)
+	entry.Variables.Set[client.SessionVariable] = dir
+	c.enter(entry)
+	c.shims = shim.Dir(dir)
+	hide(catalog.CI, entry.Masks)
+	return c.shell(), c.export(catalog.CI)
+}
+
+// mayHoldPassword reports whether text is a URL with a user or a password in it, or one of a database.
+func mayHoldPassword(text string) bool {
+	return strings.Contains(text, "://") && (strings.Contains(text, "@") || strings.HasPrefix(text, "postgres"))
+}
+
+// hide has the CI system mask secrets in the rest of the job's log.
+func hide(systems ci.Systems, secrets [][]byte) {
+	var parts []string
+	for _, secret := range secrets {
+		parts = append(parts, mask.Parts(secret)...)
+	}
+	if err := systems.Mask(parts); err != nil {
+		console.Say("the CI system was not told what to mask, so only the tools' own output is masked: %v", err)
+	}
+}
+
+// Leave undoes Enter, as far as that needs no secret.
+func Leave(systems ci.Systems) (lines string, err error) {
+	c := displaced()
+	return c.shell(), c.export(systems)
+}
+
+// displaced returns the change that takes this job out of its session.
+func displaced() change {
+	c := change{Change: environ.Change{Set: map[string]string{}}}
+	earlier, _ := url.ParseQuery(os.Getenv(displacedVariable))
+	for name := range earlier {
+		if value := earlier.Get(name); value != "" {
+			c.Set[name] = value
+		} else {
+			c.Unset = append(c.Unset, name)
+		}
+	}
+	if len(earlier) > 0 {
+		c.Unset = append(c.Unset, displacedVariable)
+	}
+	return c
+}
+
+func setOwnVariables(env environ.Change) {
+	for _, name := range env.Unset {
+		_ = os.Unsetenv(name)
+	}
+	for name, value := range env.Set {
+		_ = os.Setenv(name, value)
+	}
+}
+
+// enter adds a session's variables to the change, with the list that undoes it.
+func (c *change) enter(entry server.Entry) {
+	earlier := url.Values{}
+	for _, variable := range os.Environ() {
+		name, value, _ := strings.Cut(variable, "=")
+		if _, replaced := entry.Variables.Set[name]; value == "" || replaced || !entry.Variables.Unset.Match(name) {
+			continue
+		}
+		delete(c.Set, name)
+		c.Unset = append(c.Unset, name)
+		if entry.Restorable.Match(name) {
+			earlier.Set(name, value)
+		}
+	}
+	for name, value := range entry.Variables.Set {
+		c.Set[name] = value
+		earlier.Set(name, "")
+		if entry.Restorable.Match(name) {
+			earlier.Set(name, os.Getenv(name))
+		}
+	}
+	c.Set[displacedVariable] = earlier.Encode()
+	c.Unset = slices.DeleteFunc(c.Unset, func(name string) bool {
+		_, set := c.Set[name]
+		return set
+	})
+	c.blank = entry.Blank
+}
+
+// isName reports whether every shell and CI system takes text as a variable's name and nothing more.
+func isName(text string) bool { return providers.IsName(text, "_") && !unicode.IsDigit(rune(text[0])) }
+
+func (c change) shell() string {
+	var lines strings.Builder
+	if names := slices.DeleteFunc(slices.Sorted(slices.Values(c.Unset)), func(name string) bool { return !isName(name) }); len(names) > 0 {
+		fmt.Fprintln(&lines, "unset", strings.Join(slices.Compact(names), " "))
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Set)) {
+		if isName(name) {
+			fmt.Fprintf(&lines, "export %s=%s\n", name, shell.Quote(c.Set[name]))
+		}
+	}
+	if c.shims != "" {
+		fmt.Fprintf(&lines, "export PATH=%s:\"$PATH\"\n", shell.Quote(shellPath(c.shims)))
+	}
+	return lines.String()
+}
+
+// shellPath spells C:\dir as Git Bash's PATH does, where a colon would split it.
+func shellPath(path string) string {
+	if drive := filepath.VolumeName(path); strings.HasSuffix(drive, ":") {
+		return "/" + strings.ToLower(drive[:1]) + filepath.ToSlash(path[len(drive):])
+	}
+	return path
+}
+
+// export makes the change hold in the job's later steps. A CI system can empty a variable, but not remove it.
+func (c change) export(systems ci.Systems) error {
+	values := maps.Clone(c.Set)
+	for _, name := range c.Unset {
+		values[name] = c.blank[name]
+	}
+	maps.DeleteFunc(values, func(name, _ string) bool { return !isName(name) })
+	return systems.Export(values, c.shims)
+}

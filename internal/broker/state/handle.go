@@ -1,0 +1,269 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/retry"
+)
+
+// HandleOptions say who uses a Handle, and where its writes go when the store is down.
+type HandleOptions struct {
+	Holder   Holder
+	SpoolDir string // receives sealed writes that could not be stored
+	Warn     func(format string, args ...any)
+}
+
+// A Handle is one tool's use of one state, from its start to its exit. It reads
+// the state once, and carries writes through an outage of the store: they are
+// sealed to disk and tried again until Close. It is safe for concurrent use.
+type Handle struct {
+	engine *Engine
+	name   Name
+	opts   HandleOptions
+	// background bounds the writer, which outlives the request that started it.
+	background context.Context
+	stop       context.CancelFunc
+	writer     sync.WaitGroup
+
+	// turn makes the tool's requests take effect one at a time.
+	turn turnstile
+	// seen is the state as the tool last read or wrote it, and nil before that.
+	seen *Snapshot
+	// parent is the ID of the version that the tool last read, or had stored before its present lock.
+	parent string
+	lock   *Lock
+	// released is set once the tool has given up a lock that the store has not yet let go of.
+	released      bool
+	pinned, stale bool
+	// unguarded is set once the tool has a write that no lock kept others from overtaking.
+	unguarded bool
+
+	// mu guards what the tool's requests share with the writer.
+	mu      sync.Mutex
+	unsaved *unsaved
+	written []Version
+}
+
+// A turnstile is a mutex that is held across calls to the store. Waiting for it lets a simulated clock run.
+type turnstile chan struct{}
+
+func (t turnstile) Lock()   { t <- struct{}{} }
+func (t turnstile) Unlock() { <-t }
+
+// Handle starts the use of a state. It asks no service.
+func (e *Engine) Handle(name Name, opts HandleOptions) (*Handle, error) {
+	if err := name.Check(); err != nil {
+		return nil, err
+	}
+	opts.Holder.ID = newID()
+	background, stop := context.WithCancel(context.Background())
+	return &Handle{engine: e, name: name, opts: opts, background: background, stop: stop, turn: make(turnstile, 1)}, nil
+}
+
+func (h *Handle) Name() Name { return h.name }
+
+// Get returns the state. Only the first call, and the first after a lock that
+// finds a newer version, downloads it.
+func (h *Handle) Get(ctx context.Context) (Snapshot, error) {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	if h.seen != nil {
+		return *h.seen, nil
+	}
+	read := func(ctx context.Context) (Snapshot, error) { return h.engine.Read(ctx, h.name) }
+	if h.lock != nil {
+		read = h.lock.Base
+	}
+	snapshot, err := read(ctx)
+	if err != nil {
+		return Snapshot{}, err
+	}
+	h.seen, h.parent = &snapshot, snapshot.Version.ID
+	return snapshot, nil
+}
+
+// Lock takes the state's lock, unless the handle has it.
+func (h *Handle) Lock(ctx context.Context, operation string) error {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	changed, err := h.acquire(ctx, operation)
+	h.stale = h.stale || changed && h.pinned
+	if h.stale {
+		return fmt.Errorf("%w: state %q has changed since it was made; plan again", ErrStale, h.name)
+	}
+	return err
+}
+
+// Pin makes Lock fail if the state is no longer the one that Get returned.
+func (h *Handle) Pin() {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	h.pinned = true
+}
+
+func (h *Handle) LockID() string { return h.opts.Holder.ID }
+
+// acquire takes the lock unless the handle has it, and reports whether the state has changed since the tool saw it.
+func (h *Handle) acquire(ctx context.Context, operation string) (changed bool, err error) {
+	if h.lock != nil && (!h.released || h.hasUnsaved()) {
+		h.released = false
+		return false, nil
+	}
+	if h.seen != nil && !h.hasUnsaved() {
+		h.parent = h.seen.Version.ID
+	}
+	c := claim{holder: h.opts.Holder}
+	c.holder.Operation = operation
+	if h.seen != nil {
+		c.recent = h.seen.head
+	}
+	lock, err := h.engine.lock(ctx, h.name, c)
+	if err != nil {
+		return false, err
+	}
+	h.lock, h.released = lock, false
+	changed = h.seen != nil && h.seen.Version.ID != lock.baseID()
+	if changed {
+		h.seen = nil
+	}
+	return changed, nil
+}
+
+// checkNotEjected keeps a tool that has not read the locked state from replacing a tombstone.
+func (h *Handle) checkNotEjected(ctx context.Context) error {
+	if h.seen != nil || h.lock.base == nil || h.lock.base.Size > maxTombstoneSize {
+		return nil
+	}
+	_, err := h.lock.Base(ctx)
+	return err
+}
+
+// Put writes the state, taking the lock if the tool did not. It returns nil once
+// the write is in the store or, in an outage, sealed on disk for Close to see to.
+// After ErrFenced, an *EjectedError or a failure to lock, the write is on disk too.
+func (h *Handle) Put(ctx context.Context, content *envelope.Content) error {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	if h.engine.opts.ReadOnly {
+		return ErrReadOnly
+	}
+	if err := h.refusal(); err != nil {
+		return h.keep(content, err)
+	}
+	changed, err := h.acquire(ctx, "write without a lock")
+	if changed {
+		err = fmt.Errorf("%w on state %q: it took none, and another run has written since it read", ErrFenced, h.name)
+	} else if err == nil {
+		err = h.checkNotEjected(ctx)
+	}
+	if err != nil {
+		h.unguarded = true
+		return h.keep(content, err)
+	}
+	h.seen = &Snapshot{Content: content} // lets go of the state before, which may be large
+	draft, err := h.lock.Draft(content)
+	if err != nil {
+		return err
+	}
+	h.seen.Version = draft.Version
+	return h.submit(draft)
+}
+
+// Remove makes the state read as empty, taking the lock if the tool did not.
+func (h *Handle) Remove(ctx context.Context) error {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	if _, err := h.acquire(ctx, "remove"); err != nil {
+		return err
+	}
+	if h.hasUnsaved() {
+		return fmt.Errorf("state %q has a write that is not stored yet, so it is not removed", h.name)
+	}
+	if err := h.checkNotEjected(ctx); err != nil {
+		return err
+	}
+	if err := h.lock.Remove(ctx); err != nil {
+		return err
+	}
+	h.seen = &Snapshot{}
+	return nil
+}
+
+// Unlock starts to release the lock, while the tool exits. Where a write is not
+// stored yet, or the store is down, Close sees to it, so the tool does not fail for it.
+func (h *Handle) Unlock() {
+	h.turn.Lock()
+	h.released = true
+	go func() {
+		defer h.turn.Unlock()
+		if !h.hasUnsaved() {
+			_ = h.release()
+		}
+	}()
+}
+
+func (h *Handle) release() error {
+	if h.lock == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	err := h.lock.Release(ctx)
+	if err == nil {
+		h.lock = nil
+	}
+	return err
+}
+
+// Rescue returns a sealer for a state that the tool could not hand over, which
+// can then be pushed like any other that was kept on disk.
+func (h *Handle) Rescue() (envelope.Sealer, error) {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	return h.rescue()
+}
+
+func (h *Handle) rescue() (envelope.Sealer, error) {
+	// A lock that the file names tells whoever pushes it that nobody else has written since.
+	lockID := h.LockID()
+	if h.unguarded {
+		lockID = "none"
+	}
+	return h.engine.Sealer(ObjectState, h.name.String(), "unsaved", map[string]string{
+		MetaLock: lockID, MetaParent: h.parent, metaAuthor: h.opts.Holder.Who,
+	})
+}
+
+// Close keeps trying, until drain ends, to store the last write and release the
+// lock. It returns the versions that were stored. If a write was not, the error
+// is an errors.Join whose last member is the *UnsavedError. Unless that write was
+// refused, the lock is then kept, so that no one works from the older state.
+func (h *Handle) Close(drain context.Context) ([]Version, error) {
+	h.turn.Lock()
+	defer h.turn.Unlock()
+	defer h.stop()
+	if h.hasUnsaved() && h.refusal() == nil {
+		h.opts.Warn("waiting for the store to take state %q", h.name)
+	}
+	defer context.AfterFunc(drain, h.stop)()
+	h.writer.Wait()
+	if h.unsaved != nil && h.unsaved.refusal == nil {
+		return h.written, errors.Join(h.report())
+	}
+	err := h.release()
+	for err != nil && !errors.Is(err, ErrNeedsRepair) && retry.Sleep(drain, time.Second) == nil {
+		err = h.release()
+	}
+	if err != nil {
+		err = h.engine.errorf(ErrLockKept, h.name, "the lock on state %q could not be released, so it keeps other runs out: %w", h.name, err)
+	}
+	if h.unsaved != nil {
+		err = errors.Join(err, h.report())
+	}
+	return h.written, err
+}

@@ -1,0 +1,155 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/pillion-iac/pillion/internal/parallel"
+)
+
+// Remove makes a state read as empty, or frees a name whose state was moved away.
+func (e *Engine) Remove(ctx context.Context, name Name, holder Holder) error {
+	if err := e.requireListed(ctx, name); err != nil {
+		return err
+	}
+	l, err := e.lock(ctx, name, claim{holder: holder, tolerate: isFinishedMove})
+	if err != nil {
+		return err
+	}
+	if l.base == nil && l.head.MovedTo == "" {
+		err = e.noState(name)
+	} else {
+		err = l.Remove(ctx)
+	}
+	return cmp.Or(err, l.Release(context.WithoutCancel(ctx)))
+}
+
+// requireListed keeps a mistyped name from gaining a head.
+func (e *Engine) requireListed(ctx context.Context, name Name) error {
+	err := e.refreshIf(ctx, func(m *storedManifest) bool { return !m.lists(name) })
+	if err == nil && !e.manifest().lists(name) {
+		return e.noState(name)
+	}
+	return err
+}
+
+func isFinishedMove(fault error) bool {
+	var moved *MovedError
+	return errors.As(fault, &moved) && !moved.Unfinished
+}
+
+// Move gives a state, with its history, another name. At no moment can both
+// names be written. If it is cut off, running it again finishes it.
+func (e *Engine) Move(ctx context.Context, from, to Name, holder Holder) (err error) {
+	if err := cmp.Or(to.Check(), e.manifest().checkKind(to)); err != nil {
+		return err
+	}
+	if from.String() == to.String() {
+		return errors.New("the two names are the same")
+	}
+	if err := e.requireListed(ctx, from); err != nil {
+		return err
+	}
+	// Every attempt at this move has the same lock ID, and so takes over from, and fences, the one before.
+	holder.ID = fmt.Sprintf("mv-%.8x", sha256.Sum256([]byte(from.String()+"\x00"+to.String())))
+	mover := claim{holder: holder, tolerate: func(fault error) bool {
+		moved, ok := errors.AsType[*MovedError](fault)
+		return ok && (!moved.Unfinished || moved.From == from.String() && moved.To == to.String())
+	}}
+	source, err := e.lock(ctx, from, mover)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, source.Release(context.WithoutCancel(ctx))) }()
+	// With nothing to move, all that is left is to free a target that an earlier attempt closed or locked.
+	var outcome error
+	if source.base == nil {
+		if source.head.MovedTo != to.String() {
+			outcome = cmp.Or(e.faultOf(from, &source.head.head, nil), e.noState(from))
+		}
+		waiting, err := e.readHead(ctx, to)
+		if err != nil || waiting.MovingFrom != from.String() && (waiting.Lock == nil || waiting.Lock.ID != holder.ID) {
+			return cmp.Or(err, outcome)
+		}
+	}
+	target, err := e.lock(ctx, to, mover)
+	if err != nil {
+		return err
+	}
+	err = transfer(ctx, source, target)
+	err = cmp.Or(err, target.Release(context.WithoutCancel(ctx)))
+	if err != nil || source.base == nil {
+		return cmp.Or(err, outcome)
+	}
+	return source.change(ctx, never, func(h *head) { h.Versions = nil })
+}
+
+// never is the done of a change that cannot be told from the head afterwards.
+func never(*head) bool { return false }
+
+// transfer closes the target, copies the versions, closes the source, and only then opens the target.
+func transfer(ctx context.Context, source, target *Lock) error {
+	// What the two heads say counts only if both locks were held at one moment.
+	switch fresh, err := source.engine.readHead(ctx, source.name); {
+	case err != nil:
+		return err
+	case !source.holds(&fresh.head):
+		return source.fenced(&fresh.head)
+	case source.base == nil && target.head.MovingFrom != "":
+		return target.Remove(ctx) // the state that it was closed for has gone since
+	case source.base == nil, source.head.MovedTo != "" && target.head.MovingFrom == "":
+		return nil
+	case target.base != nil:
+		return target.engine.errorf(ErrExists, target.name, "state %q exists, so nothing was moved; choose another name", target.name)
+	}
+	if err := target.change(ctx, never, func(h *head) { h.MovingFrom, h.MovedTo = source.name.String(), "" }); err != nil {
+		return err
+	}
+	copies, err := copyVersions(ctx, source, target)
+	if err != nil {
+		return err
+	}
+	if err := source.change(ctx, never, func(h *head) { h.MovedTo = target.name.String() }); err != nil {
+		return err
+	}
+	return target.change(ctx, func(h *head) bool { return h.lists(copies[0].ID) }, func(h *head) {
+		for _, v := range copies {
+			h.add(v)
+		}
+		h.MovingFrom = ""
+	})
+}
+
+// copyVersions seals the source's versions under the target's name. They are
+// numbered after any that a removed state left there.
+func copyVersions(ctx context.Context, source, target *Lock) ([]Version, error) {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	memory := newBudget()
+	copies := slices.Clone(source.head.Versions)
+	parallel.Range(len(copies), func(i int) {
+		if err := memory.spend(ctx, copies[i].weight(), func() error { return copyVersion(ctx, source, target, &copies[i]) }); err != nil {
+			stop(err) // the first failure ends the other copies
+		}
+	})
+	return copies, context.Cause(ctx)
+}
+
+// copyVersion changes v into the description of its copy.
+func copyVersion(ctx context.Context, source, target *Lock, v *Version) error {
+	object, err := source.engine.fetchVersion(ctx, source.name, *v)
+	if err != nil {
+		return err
+	}
+	v.Number += target.head.Last
+	draft, err := target.draft(*v, "", object.content)
+	if err != nil {
+		return err
+	}
+	*v = draft.Version
+	return target.putVersion(ctx, draft)
+}

@@ -1,0 +1,211 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// An opened is an authenticated object from the store.
+type opened struct {
+	envelope.Header
+	content *envelope.Content
+	tag     string
+}
+
+// errAborted means that an object is empty. That is the abort marker, which takes the place of a version that never arrived.
+var errAborted = fmt.Errorf("%w: it is empty", envelope.ErrDamaged)
+
+func (e *Engine) contextOf(kind, name, version string) envelope.Context {
+	return envelope.Context{Environment: e.ID(), Kind: kind, Name: name, Version: version}
+}
+
+// fetch gets and opens the object at key, and proves that it belongs there.
+// The tag is set whenever the object exists, even if it does not open.
+func (e *Engine) fetch(ctx context.Context, get func(context.Context, string, int64) ([]byte, string, error), key string, limit int64) (opened, error) {
+	for revokedTag := ""; ; {
+		data, tag, err := get(ctx, key, limit)
+		switch {
+		case err != nil:
+			return opened{}, err
+		case len(data) == 0:
+			return opened{tag: tag}, errAborted
+		case string(data) == movedMarker:
+			return opened{tag: tag}, errHeadMoved
+		}
+		object, err := envelope.Parse(data)
+		if err != nil {
+			return opened{tag: tag}, err
+		}
+		if object.Context.Environment == e.ID() && keyOf(object.Context) != key {
+			return opened{tag: tag}, fmt.Errorf("%w: it was swapped for %s", envelope.ErrDamaged, object.Context)
+		}
+		content, err := e.Unseal(ctx, object)
+		// A whole rotation may have passed between the read and now.
+		if errors.Is(err, ErrRevoked) && tag != revokedTag {
+			revokedTag = tag
+			continue
+		}
+		return opened{object.Header, content, tag}, err
+	}
+}
+
+// isUnreadable tells an object that is there and does not open from a failure to reach it.
+func isUnreadable(err error) bool {
+	return errors.Is(err, envelope.ErrDamaged) || errors.Is(err, envelope.ErrNotSealed) ||
+		errors.Is(err, ErrRevoked) || errors.Is(err, providers.ErrTooLarge)
+}
+
+// Unseal opens an object of this environment. The caller checks its kind and name.
+func (e *Engine) Unseal(ctx context.Context, object *envelope.Object) (*envelope.Content, error) {
+	if object.Context.Environment != e.ID() {
+		return nil, fmt.Errorf("%w: it belongs to another environment than %q", envelope.ErrDamaged, e.opts.Name)
+	}
+	key, err := e.dataKey(ctx, object.Key.Number)
+	if err != nil {
+		return nil, err
+	}
+	return object.Open(key)
+}
+
+// UnsealAlone opens an object of this environment through its own wraps, so a
+// revoked data key serves, as long as a configured key still unwraps it.
+func (e *Engine) UnsealAlone(ctx context.Context, object *envelope.Object) (*envelope.Content, error) {
+	key, err := object.Key.Unwrap(ctx, e.ID(), e.opts.Keys)
+	if err != nil {
+		return nil, err
+	}
+	return object.Open(key)
+}
+
+// Sealer prepares an object that is kept outside the store, such as a plan.
+func (e *Engine) Sealer(kind, name, version string, meta map[string]string) (envelope.Sealer, error) {
+	return e.manifest().key().Sealer(e.contextOf(kind, name, version), meta)
+}
+
+// An Object names a sealed object that is not a state: a secret, or data that a tool keeps beside its states.
+// Its Part, which may be empty, tells apart the members of a group under one Name.
+// A name is used with parts or without, never both.
+type Object struct{ Kind, Name, Part string }
+
+// maxObjectSize bounds an Object as it is stored.
+const maxObjectSize = 64 << 20
+
+// sealedLimit is the most that content of the given size takes when it is sealed.
+func sealedLimit(size int64) int64 { return size + size/128 + 2*envelope.MaxHeaderSize }
+
+// objectLimit bounds the Object that is stored at key.
+func objectLimit(key string) int64 {
+	if strings.HasPrefix(key, prefixOf(ObjectSecret)) {
+		return sealedLimit(providers.MaxSecretSize)
+	}
+	return maxObjectSize
+}
+
+func (e *Engine) objectContext(o Object) (envelope.Context, error) {
+	name := Name{Path: o.Name} // an object's name follows the same rules as a state's
+	return e.contextOf(o.Kind, name.String(), o.Part), name.Check()
+}
+
+// Get returns an object's content, or providers.ErrNotFound.
+func (e *Engine) Get(ctx context.Context, o Object) ([]byte, error) {
+	c, err := e.objectContext(o)
+	if err != nil {
+		return nil, err
+	}
+	object, err := e.fetch(ctx, e.opts.Store.Get, keyOf(c), objectLimit(keyOf(c)))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c, err)
+	}
+	return object.content.Bytes()
+}
+
+// Put creates or replaces an object. It takes no lock, so it checks afterwards
+// that no rotation has passed it by.
+func (e *Engine) Put(ctx context.Context, o Object, data []byte) error {
+	c, err := e.objectContext(o)
+	switch {
+	case err != nil:
+		return err
+	case e.opts.ReadOnly:
+		return ErrReadOnly
+	case len(data) > maxObjectSize/2:
+		return fmt.Errorf("%s is %w: the limit is %d bytes", c, providers.ErrTooLarge, maxObjectSize/2)
+	}
+	if err := e.refreshIfOld(ctx); err != nil {
+		return err
+	}
+	content, tag := envelope.NewContent(data), providers.Absent
+	for tries := new(retrier); ; {
+		key := e.manifest().key()
+		sealed, err := key.Seal(c, nil, content)
+		if err != nil {
+			return err
+		}
+		if tag, err = e.opts.Store.Put(ctx, keyOf(c), sealed, tag); err != nil {
+			tries.pause(ctx, err)
+			if tries.exhausted() != nil {
+				return fmt.Errorf("cannot store %s: %w", c, err)
+			}
+			if _, tag, err = e.opts.Store.Get(ctx, keyOf(c), maxObjectSize); err != nil && !errors.Is(err, providers.ErrNotFound) {
+				return fmt.Errorf("cannot store %s: %w", c, err)
+			}
+			sealed = nil
+		}
+		// After a conflict too: what is there must not be replaced under an older key.
+		if err := e.Refresh(ctx); err != nil {
+			return err
+		}
+		if sealed != nil && e.manifest().key().Number == key.Number {
+			return nil
+		}
+	}
+}
+
+func (e *Engine) Delete(ctx context.Context, o Object) error {
+	c, err := e.objectContext(o)
+	if err != nil {
+		return err
+	}
+	if e.opts.ReadOnly {
+		return ErrReadOnly
+	}
+	return e.opts.Store.Delete(ctx, keyOf(c))
+}
+
+// Objects lists the objects of a kind, sorted: all of them, or the parts of name if that is not empty.
+func (e *Engine) Objects(ctx context.Context, kind, name string) ([]Object, error) {
+	prefix := prefixOf(kind)
+	if name != "" {
+		c, err := e.objectContext(Object{Kind: kind, Name: name})
+		if err != nil {
+			return nil, err
+		}
+		prefix = keyOf(c) + "/"
+	}
+	entries, err := e.opts.Store.List(ctx, prefix)
+	if err != nil {
+		return nil, err
+	}
+	objects := make([]Object, len(entries))
+	for i, entry := range entries {
+		spelledName, spelledPart, _ := strings.Cut(strings.TrimPrefix(entry.Key, prefixOf(kind)), "/")
+		name, nameOK := nameOf(spelledName)
+		part, partOK := nameOf(spelledPart)
+		if !nameOK || !partOK {
+			object, err := e.fetch(ctx, e.opts.Store.Get, entry.Key, objectLimit(entry.Key))
+			if err != nil {
+				return nil, fmt.Errorf("%q: %w", entry.Key, err)
+			}
+			name, part = object.Context.Name, object.Context.Version
+		}
+		objects[i] = Object{kind, name, part}
+	}
+	slices.SortFunc(objects, func(a, b Object) int { return strings.Compare(a.Name+"\x00"+a.Part, b.Name+"\x00"+b.Part) })
+	return objects, nil
+}

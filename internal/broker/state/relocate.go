@@ -1,0 +1,156 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// movedMarker stands in the place of a head that has been copied elsewhere, until the manifest says where.
+const movedMarker = "moved\n"
+
+var errHeadMoved = fmt.Errorf("%w: it only says that it was moved", envelope.ErrNotSealed)
+
+// Relocate accepts an environment under the name and in the places that opts give.
+// If `locks` changed, it brings the heads from the place that the manifest names, which
+// it reaches through openStore. Force gives that place up as gone for good. It returns
+// the states whose heads are lost, which need Repair. It can be stopped and run again.
+func Relocate(ctx context.Context, opts Options, openStore func(location string) (providers.Store, error), force bool) (e *Engine, headless []Name, err error) {
+	if e, err = openAnywhere(ctx, opts); err != nil {
+		return nil, nil, err
+	}
+	if err := probeStores(ctx, opts); err != nil {
+		return nil, nil, err
+	}
+	r := &relocation{engine: e, former: headsIn(opts.Store, "", e.ID()), visited: map[string]bool{}}
+	if was := e.manifest().HeadsLocation; was != "" && was != opts.HeadsLocation && !force {
+		former, err := openStore(was)
+		if err != nil {
+			return nil, nil, err
+		}
+		r.former = headsIn(former, was, e.ID())
+	}
+	// A state that is listed while the heads are copied sends the move round again.
+	for {
+		behind, err := r.commit(ctx)
+		if err != nil {
+			return nil, nil, err
+		}
+		if len(behind) == 0 {
+			break
+		}
+		if err := r.bring(ctx, behind); err != nil {
+			return nil, nil, err
+		}
+	}
+	parallel.Each(r.marked, func(name Name) { _ = r.former.delete(ctx, name) })
+	return e, r.headless, nil
+}
+
+type relocation struct {
+	engine  *Engine
+	former  headStore
+	visited map[string]bool
+	// marked are the states with a marker in the former place, and headless those with a head in neither.
+	marked, headless []Name
+}
+
+// commit writes the new places into the manifest, unless it lists states whose heads are still behind.
+func (r *relocation) commit(ctx context.Context) (behind []Name, err error) {
+	opts := r.engine.opts
+	err = r.engine.changeManifest(ctx, func(next *manifest) error {
+		behind = nil
+		if next.HeadsLocation != opts.HeadsLocation {
+			behind = slices.DeleteFunc(r.engine.Names(), func(name Name) bool { return r.visited[name.String()] })
+		}
+		if len(behind) > 0 || next.Name == opts.Name && next.Location == opts.Location && next.HeadsLocation == opts.HeadsLocation {
+			return errUnchanged
+		}
+		next.Name, next.Location, next.HeadsLocation = opts.Name, opts.Location, opts.HeadsLocation
+		return nil
+	})
+	return behind, err
+}
+
+type crossing struct {
+	name Name
+	// here is what the new place holds, and old what the former does. Either has a Swap only if it is a head.
+	here, old storedHead
+	// stuck is set if the new place holds a marker, and marked once the former does.
+	stuck, marked bool
+}
+
+// bring reads every head before it moves any, so that a lock stops the move while nothing has changed.
+func (r *relocation) bring(ctx context.Context, names []Name) error {
+	var crossings []*crossing
+	for _, name := range names {
+		crossings = append(crossings, &crossing{name: name})
+	}
+	for _, step := range []func(context.Context, *crossing) error{r.read, r.copy} {
+		failures := parallel.Map(crossings, func(c *crossing) error { return step(ctx, c) })
+		if i := slices.IndexFunc(failures, func(err error) bool { return err != nil }); i >= 0 {
+			return fmt.Errorf("cannot move the head of state %q: %w", names[i], failures[i])
+		}
+	}
+	for _, c := range crossings {
+		r.visited[c.name.String()] = true
+		if c.marked {
+			r.marked = append(r.marked, c.name)
+		}
+		if c.old.Swap == "" && c.here.Swap == "" {
+			r.headless = append(r.headless, c.name)
+		}
+	}
+	return nil
+}
+
+func (r *relocation) read(ctx context.Context, c *crossing) (err error) {
+	e := r.engine
+	// The new place is read first, so a copy never replaces a newer one.
+	if c.here, err = e.readHeadIn(ctx, e.heads, c.name); err != nil && !isUnreadable(err) {
+		return err
+	}
+	c.stuck = errors.Is(err, errHeadMoved)
+	if c.old, err = e.readHeadIn(ctx, r.former, c.name); err != nil && !isUnreadable(err) {
+		return Errorf(ErrFormerLocksGone, e.opts.Name, "", "the former `locks` cannot be read: %w", err)
+	}
+	if c.old.Lock != nil {
+		return fmt.Errorf("%w; only the configuration with the former `locks` can release that lock", &LockedError{e.opts.Name, c.name.String(), *c.old.Lock})
+	}
+	c.marked = errors.Is(err, errHeadMoved)
+	if c.old.Swap == "" && c.here.Swap == "" { // another attempt may have brought it between the two readings
+		if c.here, err = e.readHeadIn(ctx, e.heads, c.name); !isUnreadable(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// copy leaves a marker in the former place, so that a session from before the move can take no lock there.
+func (r *relocation) copy(ctx context.Context, c *crossing) error {
+	e := r.engine
+	if c.old.Swap == "" {
+		if c.stuck && c.here.Swap == "" {
+			return e.heads.delete(ctx, c.name) // left by an earlier move, and in Repair's way
+		}
+		return nil
+	}
+	c.old.Swap = newID()
+	if _, err := e.putHead(ctx, c.name, c.old.head, c.here.tag, e.manifest().key()); err != nil {
+		return fmt.Errorf("%w; try again", err)
+	}
+	_, err := r.former.put(ctx, c.name, []byte(movedMarker), c.old.tag)
+	c.marked = err == nil
+	if c.marked {
+		return nil
+	}
+	if now, _ := e.readHeadIn(ctx, r.former, c.name); now.Swap == c.old.Swap {
+		return nil // the two places are one, under two URLs
+	}
+	return fmt.Errorf("%w; try again", err)
+}

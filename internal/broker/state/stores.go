@@ -1,0 +1,127 @@
+package state
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/pillion-iac/pillion/internal/retry"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+type headStore struct {
+	store  providers.Store
+	prefix string
+}
+
+// headsIn gives an environment a prefix where the heads have a location of their own, since others share that.
+func headsIn(store providers.Store, location, id string) headStore {
+	if location == "" {
+		return headStore{store, ""}
+	}
+	return headStore{store, "pillion/" + id + "/"}
+}
+
+func (h headStore) get(ctx context.Context, key string, limit int64) ([]byte, string, error) {
+	return getIndex(ctx, h.store, h.prefix+key, limit)
+}
+
+func (h headStore) put(ctx context.Context, name Name, data []byte, ifTag string) (string, error) {
+	return h.store.Put(ctx, h.prefix+name.headKey(), data, ifTag)
+}
+
+func (h headStore) delete(ctx context.Context, name Name) error {
+	return h.store.Delete(ctx, h.prefix+name.headKey())
+}
+
+var readingLargeIndex sync.Mutex
+
+// getIndex gets the manifest or a head. It first asks with a small limit, which gets a short timeout.
+// Larger ones are read one at a time, because anyone who can write the bucket could plant thousands.
+func getIndex(ctx context.Context, store providers.Store, key string, limit int64) ([]byte, string, error) {
+	const usualSize = 1 << 20
+	data, tag, err := store.Get(ctx, key, usualSize)
+	if !errors.Is(err, providers.ErrTooLarge) {
+		return data, tag, err
+	}
+	readingLargeIndex.Lock()
+	defer readingLargeIndex.Unlock()
+	return store.Get(ctx, key, limit)
+}
+
+const (
+	// maxConflicts is how often a conditional write may lose to others, and a read be overtaken by them.
+	maxConflicts = 200
+	// maxFailures is how often it may fail for another reason, beyond the retries of the store's own client.
+	maxFailures = 2
+)
+
+// The pauses after a conditional write has failed, while a reader waits for a first write, and in an outage.
+var (
+	conflictBackoff   = retry.Backoff{First: 25 * time.Millisecond, Max: time.Second}
+	firstWriteBackoff = retry.Backoff{First: 200 * time.Millisecond, Max: 2 * time.Second}
+	outageBackoff     = retry.Backoff{First: 250 * time.Millisecond, Max: 4 * time.Second}
+)
+
+// errUnchanged is how an edit says that there is nothing to write.
+var errUnchanged = errors.New("unchanged")
+
+func ignoreUnchanged(err error) error {
+	if errors.Is(err, errUnchanged) {
+		return nil
+	}
+	return err
+}
+
+// A retrier paces the attempts of one conditional write.
+type retrier struct {
+	conflicts, failures int
+	last                error
+}
+
+// pause notes a failed attempt, and waits unless it was the first.
+func (r *retrier) pause(ctx context.Context, err error) {
+	r.last = err
+	if errors.Is(err, providers.ErrConflict) {
+		r.conflicts++
+	} else {
+		r.failures++
+	}
+	if attempts := r.conflicts + r.failures; attempts > 1 {
+		_ = retry.Sleep(ctx, conflictBackoff.Pause(attempts-2)) // if ctx has ended, the next attempt says so
+	}
+}
+
+// exhausted returns the last error once no attempt is left.
+func (r *retrier) exhausted() error {
+	if r.conflicts >= maxConflicts || r.failures >= maxFailures {
+		return r.last
+	}
+	return nil
+}
+
+// A budget bounds the sealed bytes that one pass works on at a time, to bytesAtOnce.
+type budget struct{ free *semaphore.Weighted }
+
+const bytesAtOnce = 64 << 20
+
+func newBudget() budget { return budget{semaphore.NewWeighted(bytesAtOnce)} }
+
+// spend calls do once size bytes are free. An object that is larger than the whole budget goes alone.
+func (b budget) spend(ctx context.Context, size int64, do func() error) error {
+	size = min(size, bytesAtOnce)
+	if err := b.free.Acquire(ctx, size); err != nil {
+		return err
+	}
+	defer b.free.Release(size)
+	return do()
+}
+
+// weight is about how large a version is once it is sealed.
+func (v Version) weight() int64 {
+	const usualCompression = 8
+	return v.Size/usualCompression + 1
+}

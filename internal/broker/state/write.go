@@ -1,0 +1,113 @@
+package state
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/debuglog"
+	"github.com/pillion-iac/pillion/internal/parallel"
+)
+
+// What a version's header says, which is enough to rebuild its head.
+const (
+	MetaLock   = "lock"   // the ID of the lock that it was written under
+	MetaParent = "parent" // the ID of the version that it follows
+	metaNumber = "number"
+	metaTime   = "time"
+	metaAuthor = "author"
+	metaRun    = "run"
+)
+
+// A Draft is a sealed version that is ready to be stored.
+type Draft struct {
+	Version Version
+	sealed  []byte
+}
+
+// Base returns the version that was current when the lock was taken, as Read would.
+func (l *Lock) Base(ctx context.Context) (Snapshot, error) {
+	return l.engine.openVersion(ctx, l.name, l.base)
+}
+
+// baseID is empty for a state that had no current version.
+func (l *Lock) baseID() string { return cmp.Or(l.base, &Version{}).ID }
+
+// Draft seals content as the lock's version. It needs no service.
+func (l *Lock) Draft(content *envelope.Content) (*Draft, error) {
+	now := time.Now().UTC().Truncate(time.Second)
+	return l.draft(Version{Number: l.number, Time: now, Author: l.holder.Who, Run: l.holder.Run}, l.baseID(), content)
+}
+
+func (l *Lock) draft(v Version, parent string, content *envelope.Content) (*Draft, error) {
+	// IDs sort in the order of writing.
+	v.ID, v.Size = fmt.Sprintf("%08d-%06d%s", l.epoch, l.drafts.Add(1), newID()), content.Size()
+	sealed, err := l.key.Seal(l.engine.contextOf(ObjectState, l.name.String(), v.ID), map[string]string{
+		metaNumber: strconv.Itoa(v.Number), MetaParent: parent, metaTime: v.Time.Format(time.RFC3339),
+		metaAuthor: v.Author, metaRun: v.Run, MetaLock: l.holder.ID,
+	}, content)
+	return &Draft{v, sealed}, err
+}
+
+func versionOf(object opened) Version {
+	number, _ := strconv.Atoi(object.Meta[metaNumber])
+	written, _ := time.Parse(time.RFC3339, object.Meta[metaTime])
+	return Version{
+		Number: number, ID: object.Context.Version, Time: written, Size: object.content.Size(),
+		Author: object.Meta[metaAuthor], Run: object.Meta[metaRun],
+	}
+}
+
+// Write makes a draft the state's current version, durably, or returns an error.
+// After an error other than ErrFenced it may be called again, with that draft or a later one.
+func (l *Lock) Write(ctx context.Context, d *Draft) error {
+	defer debuglog.Step("write", "state", l.name)()
+	v := d.Version
+	put := func() error { return l.putVersion(ctx, d) }
+	// Sending the version and the head together saves a round trip, but a pending version
+	// that is deleted reads as its parent. That is no loss where the heads are in the
+	// bucket, since whoever can delete the version can put the older head back as well.
+	if l.head.current() != nil && l.engine.opts.HeadsLocation == "" {
+		proposed := func(h *head) bool { return h.lists(v.ID) || h.Pending != nil && h.Pending.ID == v.ID }
+		propose := func() error { return l.change(ctx, proposed, func(h *head) { h.Pending = &v }) }
+		err := parallel.All(propose, put)
+		if err == nil {
+			l.arrived = v.ID
+		}
+		return err
+	}
+	if err := put(); err != nil {
+		return err
+	}
+	return l.change(ctx, func(h *head) bool { return h.lists(v.ID) }, func(h *head) {
+		h.add(v)
+		l.engine.opts.History.prune(h)
+	})
+}
+
+func (l *Lock) putVersion(ctx context.Context, d *Draft) error {
+	aborted, err := l.engine.occupy(ctx, l.name, d.Version.ID, d.sealed)
+	if aborted {
+		return l.fenced(&head{})
+	}
+	return err
+}
+
+// Store drafts and writes content. It replaces a tombstone like any other version.
+func (l *Lock) Store(ctx context.Context, content *envelope.Content) (Version, error) {
+	draft, err := l.Draft(content)
+	if err != nil {
+		return Version{}, err
+	}
+	return draft.Version, l.Write(ctx, draft)
+}
+
+// Remove makes the state read as empty. Its history stays for the days of its Retention.
+func (l *Lock) Remove(ctx context.Context) error {
+	return l.change(ctx, never, func(h *head) {
+		h.Removed, h.MovedTo, h.MovingFrom = time.Now().UTC(), "", ""
+	})
+}

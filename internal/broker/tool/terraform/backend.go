@@ -1,0 +1,194 @@
+package terraform
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/pillion-iac/pillion/envelope"
+	"github.com/pillion-iac/pillion/internal/broker/migrate"
+	"github.com/pillion-iac/pillion/internal/broker/server"
+	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/tfmodule"
+	"github.com/pillion-iac/pillion/providers"
+)
+
+// ServeHTTP speaks the http backend's protocol. 404, 204 and an empty 200 all tell
+// the program that there is no state, so no failure may ever be answered with one.
+func (e *endpoint) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	var err error
+	switch user, _, _ := r.BasicAuth(); {
+	case user != OwnState && r.Method == http.MethodGet:
+		err = e.serveOutputs(w, user)
+	case user != OwnState:
+		err = badRequest("another module's state can only be read")
+	case r.Method == http.MethodGet:
+		err = e.serveGet(w)
+	case r.Method == http.MethodPost:
+		err = e.servePost(r)
+	case r.Method == "LOCK":
+		err = e.serveLock(w, r)
+	case r.Method == "UNLOCK":
+		err = e.serveUnlock(w, r)
+	default:
+		err = badRequest("a state is removed with `pillion state rm`")
+	}
+	if err != nil {
+		e.Fail(err)
+		http.Error(w, err.Error(), statusOf(err))
+	}
+}
+
+var errBadRequest = errors.New("bad request")
+
+func badRequest(format string, args ...any) error {
+	return state.Errorf(errBadRequest, "", "", format, args...)
+}
+
+// statusOf picks 503, which the programs retry, only where trying again could help.
+func statusOf(err error) int {
+	lasting := []error{
+		state.ErrFenced, state.ErrNeedsRepair, state.ErrRevoked, state.ErrNoEnvironment, state.ErrEnvironmentMoved, state.ErrNoState, state.ErrStale, state.ErrOtherKind,
+		migrate.ErrNotNew, envelope.ErrDamaged, envelope.ErrNotSealed, envelope.ErrWrongKey, providers.ErrNotFound, providers.ErrTooLarge,
+	}
+	switch {
+	case errors.Is(err, state.ErrReadOnly):
+		return http.StatusForbidden
+	case errors.Is(err, envelope.ErrTooLarge):
+		return http.StatusRequestEntityTooLarge
+	case errors.Is(err, errBadRequest):
+		return http.StatusBadRequest
+	case errors.As(err, new(*state.MovedError)), errors.As(err, new(*state.EjectedError)),
+		slices.ContainsFunc(lasting, func(kind error) bool { return errors.Is(err, kind) }):
+		return http.StatusFailedDependency
+	}
+	return http.StatusServiceUnavailable
+}
+
+func (e *endpoint) serveGet(w http.ResponseWriter) error {
+	snapshot, err := e.get()
+	if err == nil {
+		err = e.ask(e.Arm)
+	}
+	if err != nil {
+		return err
+	}
+	e.Fail(nil)
+	if snapshot.Content == nil {
+		w.WriteHeader(http.StatusNoContent)
+		return nil
+	}
+	// With the length announced, a reply that is cut off cannot pass for a whole one.
+	w.Header().Set("Content-Length", strconv.FormatInt(snapshot.Content.Size(), 10))
+	w.Header().Set("Content-Type", "application/json")
+	if _, err := snapshot.Content.WriteTo(w); err != nil {
+		e.Fail(fmt.Errorf("state %q: %w", e.name, err))
+		panic(http.ErrAbortHandler)
+	}
+	return nil
+}
+
+func (e *endpoint) servePost(r *http.Request) error {
+	if r.ContentLength > envelope.MaxContentSize {
+		return fmt.Errorf("state %q is %w", e.name, envelope.ErrTooLarge)
+	}
+	body := bufio.NewReader(r.Body)
+	start, _ := body.Peek(256)
+	if start, isObject := bytes.CutPrefix(bytes.TrimSpace(start), []byte("{")); !isObject || !bytes.HasPrefix(bytes.TrimSpace(start), []byte(`"`)) {
+		return badRequest("the tool sent something that is not a state, so nothing was stored")
+	}
+	content, err := envelope.ReadContent(body)
+	if err != nil {
+		return fmt.Errorf("state %q was not received: %w", e.name, err)
+	}
+	handle, err := e.Handle(e.name)
+	if err != nil {
+		return err
+	}
+	return handle.Put(e.Context(), content)
+}
+
+func (e *endpoint) serveLock(w http.ResponseWriter, r *http.Request) error {
+	var wanted tfmodule.LockInfo
+	if err := server.ReadJSON(w, r, &wanted); err != nil {
+		return badRequest("%w", err)
+	}
+	// Any other failure to read is reported after the lock, whose holder may be the reason for it.
+	if _, err := e.get(); errors.Is(err, migrate.ErrNotNew) || errors.As(err, new(*state.EjectedError)) {
+		return err
+	}
+	err := e.ask(func(handle *state.Handle) error {
+		return handle.Lock(e.Context(), fmt.Sprintf("%.40s", wanted.Action()))
+	})
+	if err == nil || errors.Is(err, state.ErrReadOnly) { // a read-only plan takes no lock, and its writes are refused
+		e.lockIDs.Store(wanted.ID, true)
+		return nil
+	}
+	locked, ok := errors.AsType[*state.LockedError](err)
+	if !ok {
+		return err
+	}
+	e.Fail(nil)
+	holder := locked.Holder
+	// The programs would wrap a second line, in the middle of the command that it names.
+	info := strings.ReplaceAll(e.Session.Explain(locked), "\n", ". ")
+	w.WriteHeader(http.StatusLocked)
+	return json.NewEncoder(w).Encode(tfmodule.LockInfo{ID: holder.ID, Operation: holder.Operation, Who: holder.Who, Created: holder.Since, Path: e.name.String(), Info: info})
+}
+
+func (e *endpoint) serveUnlock(w http.ResponseWriter, r *http.Request) error {
+	handle, err := e.Handle(e.name)
+	if err != nil {
+		return err
+	}
+	// Terraform's force-unlock sends no ID, so the shim passes on the one that was typed.
+	named := tfmodule.LockInfo{ID: e.detail.LockID}
+	if err := server.ReadJSON(w, r, &named); err != nil {
+		return badRequest("%w", err)
+	}
+	if _, own := e.lockIDs.Load(named.ID); own {
+		handle.Unlock()
+		return nil
+	}
+	_, err = e.Run.ForceUnlock(e.Context(), e.name, named.ID)
+	if errors.As(err, new(*state.LockedError)) {
+		return badRequest("%w", err)
+	}
+	return err
+}
+
+// serveOutputs gives terraform_remote_state the outputs of ENV/NAME, and nothing else of it.
+func (e *endpoint) serveOutputs(w http.ResponseWriter, user string) error {
+	environment, path, ok := strings.Cut(user, "/")
+	if !ok {
+		return badRequest("terraform_remote_state needs `config = { username = \"ENV/NAME\" }`, and has the user name %q", user)
+	}
+	engine, err := e.Session.Readable(environment)
+	if err != nil {
+		return badRequest("%w", err)
+	}
+	name := state.Name{Kind: tfmodule.Kind, Path: path}
+	if environment == e.Session.Config.Name {
+		name.Instance = e.name.Instance
+		e.Run.Touched(name)
+	}
+	snapshot, err := engine.Read(e.Context(), name)
+	if err != nil {
+		return err
+	}
+	if snapshot.Content == nil {
+		return state.Errorf(state.ErrNoState, environment, name.String(), "terraform_remote_state: %v: %q in environment %q; apply it first", state.ErrNoState, name, environment)
+	}
+	outputs, err := tfmodule.Outputs(snapshot.Content.Reader())
+	if err != nil {
+		return badRequest("state %q: %w", user, err)
+	}
+	_, err = w.Write(outputs)
+	return err
+}

@@ -1,0 +1,121 @@
+package move
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pillion-iac/pillion/internal/broker/migrate"
+	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/tfmodule"
+	"github.com/pillion-iac/pillion/internal/files"
+)
+
+const (
+	defaultWorkspace = "default"
+	stateFile        = "terraform.tfstate"
+	// gcsStateFile is the one name that the gcs backend gives the default workspace's state.
+	gcsStateFile = defaultWorkspace + ".tfstate"
+)
+
+// addressOf returns where a backend keeps the default workspace of the module in dir, if that is an object or a file.
+func addressOf(b *tfmodule.Backend, dir string) (migrate.Address, bool) {
+	s := b.Settings
+	a := migrate.Address{Bucket: s.Text("bucket"), Key: s.Text("key"), Options: map[string]string{}}
+	set := func(option string, values ...string) {
+		if value := cmp.Or(values...); value != "" {
+			a.Options[option] = value
+		}
+	}
+	switch b.Type {
+	case "local":
+		file, err := files.Path(dir, cmp.Or(s.Text("path"), stateFile))
+		return migrate.Address{Scheme: "file", Key: filepath.ToSlash(file)}, err == nil && b.Block == ""
+	case "s3":
+		a.Scheme = "s3"
+		set("region", s.Text("region"))
+		set("endpoint", endpoints(s).Text("s3"), s.Text("endpoint"))
+		set("use_path_style", s.Text("use_path_style"), s.Text("force_path_style"))
+	case "gcs":
+		a.Scheme, a.Key = "gs", strings.TrimLeft(path.Join(s.Text("prefix"), gcsStateFile), "/")
+	case "azurerm":
+		a.Scheme, a.Bucket = "azblob", s.Text("container_name")
+		set("storage_account", s.Text("storage_account_name"))
+	}
+	return a, a.Scheme != "" && a.Bucket != "" && a.Key != "" && b.Block == ""
+}
+
+func endpoints(s tfmodule.Settings) tfmodule.Settings {
+	nested, _ := s["endpoints"].(map[string]any)
+	return nested
+}
+
+// reachable reports whether the session's own clients reach a backend just as the tool
+// would. They do not if it has credentials, or any setting that they do not know.
+func reachable(b *tfmodule.Backend) bool {
+	known := map[string][]string{
+		"local": {"path", "workspace_dir"},
+		"gcs":   {"bucket", "prefix"},
+		"s3": {
+			"bucket", "key", "region", "encrypt", "kms_key_id", "acl", "use_lockfile", "dynamodb_table", "workspace_key_prefix", "max_retries",
+			"endpoint", "endpoints", "dynamodb_endpoint", "use_path_style", "force_path_style", "skip_credentials_validation",
+			"skip_metadata_api_check", "skip_region_validation", "skip_requesting_account_id", "skip_s3_checksum",
+		},
+	}[b.Type]
+	return known != nil && !slices.ContainsFunc(slices.Collect(maps.Keys(b.Settings)), func(name string) bool { return !slices.Contains(known, name) })
+}
+
+// backendAt returns the backend that keeps its state at the address.
+func backendAt(a migrate.Address) *tfmodule.Backend {
+	switch a.Scheme {
+	case "file":
+		return &tfmodule.Backend{Type: "local", Settings: tfmodule.Settings{"path": a.Key}}
+	case "gs":
+		return &tfmodule.Backend{Type: "gcs", Settings: tfmodule.Settings{"bucket": a.Bucket, "prefix": path.Dir(a.Key)}}
+	case "azblob":
+		settings := tfmodule.Settings{
+			"storage_account_name": cmp.Or(a.Options["storage_account"], os.Getenv("AZURE_STORAGE_ACCOUNT")), "container_name": a.Bucket, "key": a.Key,
+		}
+		if os.Getenv("AZURE_STORAGE_KEY")+os.Getenv("AZURE_STORAGE_SAS_TOKEN") == "" {
+			settings["use_azuread_auth"] = true
+		}
+		return &tfmodule.Backend{Type: "azurerm", Settings: settings}
+	}
+	settings := tfmodule.Settings{"bucket": a.Bucket, "key": a.Key, "region": a.Options["region"], "use_lockfile": true}
+	endpoint := a.Options["endpoint"]
+	if endpoint != "" {
+		if !strings.Contains(endpoint, "://") {
+			endpoint = "https://" + endpoint
+		}
+		// A server that only speaks S3 has no STS to ask.
+		maps.Copy(settings, tfmodule.Settings{
+			"endpoints": map[string]any{"s3": endpoint}, "skip_credentials_validation": true, "skip_requesting_account_id": true, "skip_region_validation": true,
+		})
+	}
+	if a.PathStyle() {
+		settings["use_path_style"] = true
+	}
+	return &tfmodule.Backend{Type: "s3", Settings: settings}
+}
+
+// workspaceKeys returns what stands before and after a workspace's name in the key of its state.
+func workspaceKeys(a migrate.Address, settings tfmodule.Settings, dir string) (before, after string) {
+	switch a.Scheme {
+	case "file":
+		parent, _ := files.Path(dir, cmp.Or(settings.Text("workspace_dir"), stateFile+".d")) // only ~ can fail, and the tools take it as it is
+		return filepath.ToSlash(parent) + "/", "/" + stateFile
+	case "gs":
+		return strings.TrimSuffix(a.Key, path.Base(a.Key)), ".tfstate"
+	case "azblob":
+		return a.Key + "env:", ""
+	}
+	prefix, set := settings["workspace_key_prefix"]
+	if !set {
+		prefix = "env:"
+	}
+	return strings.TrimPrefix(fmt.Sprint(prefix)+"/", "/"), "/" + a.Key
+}

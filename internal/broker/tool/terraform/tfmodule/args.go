@@ -1,0 +1,263 @@
+package tfmodule
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/mattn/go-shellwords"
+
+	"github.com/pillion-iac/pillion/internal/shell"
+)
+
+// A Command is a terraform or tofu command line as the tool will read it, with
+// TF_CLI_ARGS merged in. Its paths are as written, so relative to Chdir.
+type Command struct {
+	// Err says that a TF_CLI_ARGS variable does not parse, so the tool will refuse the
+	// command. The other fields then lack its words, so the command must not be run on what they say.
+	Err   error
+	Chdir string
+	// Name is the subcommand, such as "plan" or "state pull"; empty if there is none.
+	Name          string
+	Help, Version bool
+	// Operands are the arguments after the flags.
+	Operands []string
+
+	PlanOut string // the file that plan saves
+	PlanIn  string // the file that apply, show or graph reads; for show it may be a state
+
+	BackendConfig []string // every -backend-config
+	Reconfigure   bool
+
+	State, StateOut, Backup string // the flags that name local state files
+
+	flags map[string][]string
+	words []word
+	// The plan's path is in words[planWord], after planPrefix.
+	planWord   int
+	planPrefix string
+}
+
+// A word is one argument, and the variable it came from, if any.
+type word struct{ text, variable string }
+
+// ParseArgs reads the arguments after the program's name. It does not judge
+// them, since the tool reports what is wrong with them.
+func ParseArgs(args []string, getenv func(string) string) Command {
+	c := Command{flags: map[string][]string{}, planWord: -1}
+	for _, arg := range args {
+		c.words = append(c.words, word{text: arg})
+	}
+	// Each variable's words go right after the subcommand, and may even supply it.
+	name, end := subcommand(c.words)
+	for _, variable := range []string{"TF_CLI_ARGS", "TF_CLI_ARGS_" + strings.NewReplacer(" ", "_", "-", "_").Replace(name)} {
+		texts, err := splitWords(getenv(variable))
+		if err != nil {
+			c.Err = fmt.Errorf("%s cannot be split into arguments; close its quotes, and put quotes around any parentheses", variable)
+		}
+		for i, text := range texts {
+			c.words = slices.Insert(c.words, end+i, word{text, variable})
+		}
+	}
+	c.Name, end = subcommand(c.words)
+
+	for _, arg := range args {
+		if !strings.HasPrefix(arg, "-") {
+			break
+		}
+		if dir, ok := strings.CutPrefix(arg, "-chdir="); ok {
+			c.Chdir = dir
+		}
+	}
+	for _, w := range c.words {
+		if w.text == "--" {
+			break
+		}
+		c.Help = c.Help || slices.Contains([]string{"-h", "-help", "--help"}, w.text)
+		c.Version = c.Version || slices.Contains([]string{"-v", "-version", "--version"}, w.text)
+	}
+	c.Version = c.Version || c.Name == "version"
+	c.readFlags(end)
+
+	c.BackendConfig, c.Reconfigure = c.flags["backend-config"], c.on("reconfigure")
+	c.StateOut, c.Backup = c.flag("state-out"), c.flag("backup")
+	if c.takesValue("state") {
+		c.State = c.flag("state")
+	}
+	return c
+}
+
+// subcommand returns the subcommand's name and the position after it.
+func subcommand(words []word) (name string, end int) {
+	isName := func(w word) bool { return w.text != "" && w.text[0] != '-' }
+	i := slices.IndexFunc(words, isName)
+	if i < 0 {
+		return "", 0
+	}
+	name = words[i].text
+	groups := []string{"state", "workspace", "env", "providers", "metadata"}
+	if slices.Contains(groups, name) && i+1 < len(words) && isName(words[i+1]) {
+		return name + " " + words[i+1].text, i + 2
+	}
+	return name, i + 1
+}
+
+// readFlags reads as Go's flag package does: flags end at the first operand.
+func (c *Command) readFlags(i int) {
+	for ; i < len(c.words); i++ {
+		text := c.words[i].text
+		if text == "--" {
+			i++
+			break
+		}
+		if len(text) < 2 || text[0] != '-' {
+			break
+		}
+		name, value, joined := strings.Cut(strings.TrimPrefix(text[1:], "-"), "=")
+		switch {
+		case joined:
+		case !c.takesValue(name):
+			value = "true"
+		case i+1 < len(c.words):
+			i++
+			value = c.words[i].text
+		}
+		c.flags[name] = append(c.flags[name], value)
+		switch {
+		case name == "out" && c.Name == "plan":
+			c.PlanOut = c.markPlan(i, value)
+		case name == "plan" && c.takesValue(name):
+			c.PlanIn = c.markPlan(i, value)
+		}
+	}
+	for _, w := range c.words[i:] {
+		c.Operands = append(c.Operands, w.text)
+	}
+	if (c.Name == "apply" || c.Name == "show") && len(c.Operands) > 0 {
+		c.PlanIn = c.markPlan(i, c.Operands[0])
+	}
+}
+
+func (c *Command) markPlan(i int, path string) string {
+	c.planWord, c.planPrefix = i, strings.TrimSuffix(c.words[i].text, path)
+	return path
+}
+
+func (c Command) takesValue(flag string) bool {
+	switch flag {
+	case "state", "config":
+		return c.Name != "show"
+	case "plan":
+		return c.Name == "show" || c.Name == "graph"
+	case "out", "var", "var-file", "target", "target-file", "exclude", "exclude-file", "replace", "invoke",
+		"state-out", "backup", "backup-out", "lock-timeout", "parallelism", "generate-config-out",
+		"backend-config", "from-module", "plugin-dir", "lockfile", "id", "type", "module", "module-depth",
+		"provider", "platform", "fs-mirror", "net-mirror", "test-directory", "filter", "junit-xml",
+		"cloud-run", "deprecation", "json-into":
+		return true
+	}
+	return false
+}
+
+// flag returns a flag's last value; that of a bare switch is "true". The name has no dash.
+func (c Command) flag(name string) string {
+	if values := c.flags[name]; len(values) > 0 {
+		return values[len(values)-1]
+	}
+	return ""
+}
+
+// on reports whether a switch is given and true.
+func (c Command) on(name string) bool {
+	on, _ := strconv.ParseBool(c.flag(name))
+	return on
+}
+
+// WithPlan returns the arguments with path in place of PlanOut or PlanIn. If the
+// plan was named in a TF_CLI_ARGS variable, env holds that variable's new NAME=value.
+func (c Command) WithPlan(path string) (args, env []string) {
+	words := slices.Clone(c.words)
+	variable := ""
+	if c.planWord >= 0 {
+		words[c.planWord].text = c.planPrefix + path
+		variable = words[c.planWord].variable
+	}
+	var quoted []string
+	for _, w := range words {
+		switch w.variable {
+		case "":
+			args = append(args, w.text)
+		case variable:
+			quoted = append(quoted, shell.Quote(w.text))
+		}
+	}
+	if variable != "" {
+		env = []string{variable + "=" + strings.Join(quoted, " ")}
+	}
+	return args, env
+}
+
+// splitWords splits as the tools split TF_CLI_ARGS, expanding nothing.
+func splitWords(line string) ([]string, error) {
+	// The library reads \t and \n as white space, and the tools read them as letters.
+	// So the backslash is given a NUL to escape, which no variable can hold.
+	line = strings.NewReplacer(`\t`, "\\\x00t", `\n`, "\\\x00n").Replace(line)
+	words, err := new(shellwords.Parser).Parse(line)
+	for i := range words {
+		words[i] = strings.ReplaceAll(words[i], "\x00", "")
+	}
+	return words, err
+}
+
+// TouchesState reports whether the command may use the backend.
+// An unknown subcommand is taken to.
+func (c Command) TouchesState() bool {
+	if c.Help || c.Version {
+		return false
+	}
+	switch c.Name {
+	case "", "help", "fmt", "validate", "get", "login", "logout", "modules", "test",
+		"providers lock", "providers mirror", "metadata", "metadata functions",
+		"state", "workspace", "env", "workspace show":
+		return false
+	case "init": // -cloud is another name for -backend
+		return c.flags["backend"] == nil && c.flags["cloud"] == nil || c.on("backend") || c.on("cloud")
+	}
+	return true
+}
+
+// Changes reports whether the command may change infrastructure or state.
+// An unknown subcommand is taken to.
+func (c Command) Changes() bool {
+	switch c.Name {
+	case "test": // makes real resources, though its state stays in memory
+		return !c.Help && !c.Version
+	case "init":
+		return c.TouchesState() && (c.on("migrate-state") || c.on("force-copy"))
+	case "plan", "show", "output", "graph", "console", "query", "providers", "providers schema",
+		"state list", "state ls", "state show", "state pull", "state identities",
+		"workspace list", "env list":
+		return false
+	case "workspace select", "env select":
+		return c.TouchesState() && c.on("or-create")
+	}
+	return c.TouchesState()
+}
+
+// PrintsData reports whether standard output is data for another program, which
+// masking would damage. The -json of plan and apply is a log, and is not.
+func (c Command) PrintsData() bool {
+	if c.Err != nil { // a wrapper asks without looking at Err
+		return false
+	}
+	switch c.Name {
+	case "state pull", "providers schema", "metadata functions", "graph", "fmt":
+		return true
+	case "output":
+		return c.on("json") || c.on("raw")
+	case "show", "state show", "state identities", "modules", "version":
+		return c.on("json")
+	}
+	return false
+}

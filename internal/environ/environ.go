@@ -1,0 +1,43 @@
+// Package environ describes changes to a process's environment variables.
+package environ
+
+import (
+	"maps"
+	"slices"
+	"strings"
+)
+
+// Patterns are names of variables. A final * matches any ending.
+type Patterns []string
+
+func (p Patterns) Match(name string) bool {
+	return slices.ContainsFunc(p, func(pattern string) bool {
+		prefix, open := strings.CutSuffix(pattern, "*")
+		return name == pattern || open && strings.HasPrefix(name, prefix)
+	})
+}
+
+// A Change removes some variables, and then sets others.
+type Change struct {
+	Unset Patterns          `json:"unset"`
+	Set   map[string]string `json:"set"`
+}
+
+// Set is the change that sets one variable.
+func Set(name, value string) Change { return Change{Set: map[string]string{name: value}} }
+
+// Unset is the change that removes the variables that match.
+func Unset(patterns ...string) Change { return Change{Unset: patterns} }
+
+// Apply returns variables, a list of NAME=VALUE, with the change made.
+func (c Change) Apply(variables []string) []string {
+	variables = slices.DeleteFunc(slices.Clone(variables), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		_, replaced := c.Set[name]
+		return replaced || c.Unset.Match(name)
+	})
+	for _, name := range slices.Sorted(maps.Keys(c.Set)) {
+		variables = append(variables, name+"="+c.Set[name])
+	}
+	return variables
+}

@@ -1,0 +1,28 @@
+// Package shell spells text so that a POSIX shell takes it as text.
+package shell
+
+import (
+	"slices"
+	"strings"
+)
+
+// Quote spells text as one word.
+func Quote(text string) string {
+	const safe = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:=@+,"
+	if text != "" && strings.Trim(text, safe) == "" {
+		return text
+	}
+	return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'"
+}
+
+// Pillion spells a pillion command line that is safe to paste. The verb may include flags.
+func Pillion(verb string, args ...string) string {
+	line := "pillion " + verb
+	if slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "-") }) {
+		line += " --"
+	}
+	for _, arg := range args {
+		line += " " + Quote(arg)
+	}
+	return line
+}
