@@ -41,7 +41,7 @@ func (s *Session) CheckInstance(instance string) error {
 func (s *Session) CheckName(name state.Name) error {
 	for _, format := range s.opts.Formats {
 		if prefix := format.Prefix(); prefix != "" && format.Kind() != name.Kind && strings.HasPrefix(name.Path, prefix) {
-			return state.Errorf(ErrReservedName, s.Config.Name, name.String(), "the state would be named %q, and names under %s are kept for %s", name.Path, prefix, format.Kind())
+			return state.Errorf(ErrReservedName, s.Config.Name, name.String(), "the state would be named %q, and names that start with %s are reserved for the states of %s", name.Path, prefix, format.Kind())
 		}
 	}
 	return name.Check()
@@ -117,7 +117,7 @@ func OpenUpload(ctx context.Context, engine *state.Engine, name state.Name, seal
 	case object.Context.Kind != state.ObjectState:
 		return Upload{}, fmt.Errorf("it holds %s, not a state", object.Context)
 	case object.Context.Environment != engine.ID():
-		return Upload{}, fmt.Errorf("it belongs to another environment than %q; to bring it here, decrypt it first", engine.Name())
+		return Upload{}, fmt.Errorf("it was sealed for another environment than this %q; to bring it here, open it with that environment's key, and push the result", engine.Name())
 	case object.Context.Name != name.String() && !force:
 		return Upload{}, state.Errorf(ErrUntrusted, engine.Name(), name.String(), "it holds state %q, not %q", object.Context.Name, name)
 	}

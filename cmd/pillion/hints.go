@@ -30,8 +30,8 @@ var hints = map[error]string{
 	rotate.ErrKeysDiffer:      "`pillion keys ENV` shows the keys in use, and only a plain `pillion rotate ENV` changes them.",
 	rotate.ErrRecordMissing:   "Once you know why, put that on record with `pillion state repair ENV NAME`.",
 	broker.ErrRotationDue:     "Run `pillion rotate --if-due ENV`.",
-	broker.ErrReservedName:    "Rename the directory, or pass --state.",
-	broker.ErrDiverged:        "Compare it with `pillion state pull ENV NAME`. To replace that all the same, pass --force.",
+	broker.ErrReservedName:    "Give the state another name, by renaming its directory or with --state.",
+	broker.ErrDiverged:        "`pillion state pull ENV NAME` prints the stored state, and `pillion decrypt` a sealed file. If the file is the right one, pass --force.",
 	broker.ErrUntrusted:       "If you trust the file, and it is meant for this state, pass --force.",
 	broker.ErrSecretNotStored: "Store it with `pillion secret set ENV NAME`.",
 	broker.ErrNoSecret:        "See `pillion secret list ENV`.",
@@ -72,7 +72,7 @@ func hintFor(err error) string {
 	case *state.LockedError:
 		return fill("If that run is over, release the lock with `pillion state unlock ENV NAME`.", err.Environment, err.State)
 	case *state.EjectedError:
-		return fill("Update this checkout and run the tool without Pillion, or bring the state back with `pillion adopt ENV`.", err.Environment, err.State)
+		return fill("Run the tool without Pillion, in a checkout that has the new backend. To bring the state back, run `pillion adopt ENV` in its directory.", err.Environment, err.State)
 	case *state.UnsavedError:
 		return "Store it with:\n  " + shell.Pillion("state push", err.Environment, err.State, err.Path)
 	case *state.MovedError:

@@ -57,8 +57,11 @@ It is safe to run again.`,
 			return nil
 		}
 		errs := []error{files.HideFromGit(filepath.Join(file.Dir, files.OwnDir))} // an earlier release left that to the user
+		here, _ := filepath.Abs(".")                                              // it only picks the environment that the next step names
+		here, _ = filepath.Rel(file.Dir, files.Real(here))
+		covering := max(0, slices.IndexFunc(names, func(name string) bool { return file.Environments[name].Allows(here) }))
 		for _, one := range a.tools {
-			errs = append(errs, one.Init(".", names[0]))
+			errs = append(errs, one.Init(".", names[covering]))
 		}
 		return errors.Join(errs...)
 	}

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -16,15 +17,13 @@ import (
 	"github.com/pillion-iac/pillion/internal/console"
 	"github.com/pillion-iac/pillion/internal/debuglog"
 	"github.com/pillion-iac/pillion/internal/process"
+	"github.com/pillion-iac/pillion/internal/shell"
 )
 
 func main() { os.Exit(execute(builtIn(), os.Args)) }
 
 func execute(c catalog, args []string) int {
-	if err := debuglog.Start(os.Stderr); err != nil {
-		console.Say("%v", err)
-		return process.CodeFailed
-	}
+	badLog := debuglog.Start(os.Stderr) // a shim leaves that for the command that opened its session to report
 	if tool, isShim := c.shims().Tool(args[0]); isShim {
 		return c.shims().Main(tool, args[0], args[1:])
 	}
@@ -36,6 +35,7 @@ func execute(c catalog, args []string) int {
 	if len(args) == 2 && args[1] == "--version" {
 		args = []string{args[0], "version"}
 	}
+	root.PersistentPreRunE = func(*cobra.Command, []string) error { return badLog }
 	root.SetArgs(args[1:])
 	cmd, err := root.ExecuteContextC(ctx)
 	code := exitCodeOf(cmd, err)
@@ -88,7 +88,11 @@ func exitCodeOf(cmd *cobra.Command, err error) int {
 	case readerLeft(err):
 		return exitBrokenPipe
 	}
-	console.Say("%s", explain(err))
+	text := explain(err)
+	if path, _ := cmd.Flags().GetString("config"); path != "" { // without it, a next step could act on another project
+		text = strings.NewReplacer("`pillion ", "`pillion --config "+shell.Quote(path)+" ", "  pillion ", "  pillion --config "+shell.Quote(path)+" ").Replace(text)
+	}
+	console.Say("%s", text)
 	if cmd.Annotations[wrapsChild] != "" {
 		return process.CodeFailed
 	}

@@ -35,9 +35,9 @@ func (a *app) secretSet() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "set ENV [NAME]",
 		Short: "Store the secret pillion://NAME, from standard input or a prompt",
-		Long: `Set stores a secret that the configuration can name as pillion://NAME. One line of text
-loses its line ending; anything else is stored byte for byte. The value is never an
-argument, which other users could see.`,
+		Long: `Set stores a secret that the configuration can name as pillion://NAME. It reads the value
+from standard input, or asks for it. One line of text loses its line ending; anything else
+is stored byte for byte. The value is never an argument, which other users could see.`,
 		Args: takes(1, 2), ValidArgsFunction: a.environments,
 	}
 	envFile := cmd.Flags().String("from-env-file", "", "store each NAME=VALUE in this `file`")

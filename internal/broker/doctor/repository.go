@@ -13,6 +13,7 @@ import (
 	"github.com/pillion-iac/pillion/envelope"
 	"github.com/pillion-iac/pillion/internal/files"
 	"github.com/pillion-iac/pillion/internal/parallel"
+	"github.com/pillion-iac/pillion/internal/shell"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -64,7 +65,7 @@ func (e *Exam) repository(checks *Checklist) {
 	for i, finding := range parallel.Map(tracked, func(path string) string { return e.inspect(filepath.Join(e.File.Dir, path), needles) }) {
 		if finding != "" {
 			checks.Add(Failed, "repository", tracked[i], "git tracks it, and it "+finding,
-				"take it out with `git rm --cached`, ignore it, and replace every secret in it, since history keeps them")
+				"take it out with `git rm --cached -- "+shell.Quote(filepath.Join(e.File.Dir, tracked[i]))+"`, ignore it, and replace every secret in it, since history keeps them")
 		}
 	}
 	if len(*checks) == 0 {

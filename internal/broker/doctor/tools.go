@@ -41,7 +41,7 @@ func (e *Exam) tools(checks *Checklist) {
 		checks.Add(Warning, Shims, "mise", "`mise activate` may put its tools before Pillion's shims at each prompt, after `pillion start`", "use `pillion run`, or mise's shims")
 	}
 	if !slices.ContainsFunc(*checks, func(c Check) bool { return c.Topic == Shims }) {
-		checks.Add(OK, Shims, "", "nothing was found that passes the shims by", "")
+		checks.Add(OK, Shims, "", "no setting sends a tool past Pillion's shims", "")
 	}
 	slices.SortStableFunc(*checks, func(a, b Check) int { return strings.Compare(a.Topic, b.Topic) })
 }

@@ -81,6 +81,11 @@ func (e *Ejection) run(ejectors map[state.Kind]Ejector) error {
 	passed := e.each(all, func(d *Departure) error { return e.stage(d, ejectors) })
 	all = slices.DeleteFunc(all, func(d *Departure) bool { return d.skipped })
 	if !passed || !e.each(all, func(d *Departure) error { return ejectors[d.Name.Kind].Finish(d) }) {
+		for _, d := range all {
+			if d.Copied {
+				e.Note("a plaintext copy of %s is now at %s; delete it if you do not finish the move", d.Name, d.Place)
+			}
+		}
 		return errors.New("nothing is switched, and the environment's states stay in use; fix the above and run this command again")
 	}
 	if !e.each(all, e.bury) {

@@ -23,7 +23,7 @@ func (s *Server) gate(r client.Request) error {
 	needsPlan := r.Effect == client.ChangesInfrastructure && (env.RequirePlan || len(env.Checks) > 0)
 	switch {
 	case r.Effect != client.Reads && access != config.Write:
-		return fmt.Errorf("`%s` can change infrastructure or state, and this session has %s access to %s; run it in a job whose rule grants write access",
+		return fmt.Errorf("`%s` can change infrastructure or state, and this session has %s access to %s; run it without --as read, or in a job whose rule grants write access",
 			r.Command, access, env.Name)
 	case needsPlan && s.opts.NoState:
 		return fmt.Errorf("environment %s applies only sealed plans, and a session without state has none; leave out --no-state", env.Name)

@@ -73,7 +73,7 @@ func (c Catalog) checkoutRoot(environment string) (string, error) {
 		}
 		return filepath.EvalSymlinks(root)
 	}
-	path, err := c.findConfig("")
+	path, err := c.FindConfig("")
 	if err != nil {
 		return "", err
 	}
@@ -85,8 +85,8 @@ func (c Catalog) checkoutRoot(environment string) (string, error) {
 	return file.Dir, err
 }
 
-// findConfig is config.Find, except that it sees through the copy of a configuration in a wrapper's working copy.
-func (c Catalog) findConfig(explicit string) (string, error) {
+// FindConfig is config.Find, except that it sees through the copy of a configuration in a wrapper's working copy.
+func (c Catalog) FindConfig(explicit string) (string, error) {
 	path, err := config.Find(explicit)
 	if err != nil {
 		return "", err
@@ -100,21 +100,19 @@ func (c Catalog) findConfig(explicit string) (string, error) {
 	return filepath.Join(dir, filepath.Base(path)), nil
 }
 
+// JobConfigVariable names the configuration that a job was in when it entered a session in another container. It stands for the session's own.
+const JobConfigVariable = "PILLION_JOB_CONFIG"
+
 // UsesConfig reports whether a command that is given --config=explicit, which may be empty, means the session's own configuration.
 func (c Catalog) UsesConfig(session *client.Session, explicit string) bool {
-	meant, err := c.findConfig(explicit)
-	if err != nil {
+	meant, err := c.FindConfig(explicit)
+	switch entered := os.Getenv(JobConfigVariable); {
+	case err != nil:
 		return errors.Is(err, config.ErrNoConfig) // there is no other that it could mean
+	case session.Shared && (meant == entered || entered == "" && explicit == ""):
+		return true
 	}
-	own := filepath.Join(session.ConfigDir, filepath.Base(session.ConfigPath))
-	if session.Shared {
-		// The session's own file is in another container, and the checkout's stands for it.
-		if c.Localize(session) != nil {
-			return explicit == ""
-		}
-		own = filepath.Join(session.ConfigDir, filepath.Base(meant))
-	}
-	return meant == own
+	return meant == filepath.Join(session.ConfigDir, filepath.Base(session.ConfigPath))
 }
 
 // realPath gives a directory one spelling, however it was reached.

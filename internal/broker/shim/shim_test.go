@@ -110,6 +110,13 @@ func TestASessionAnswersOnlyForItsOwnConfiguration(t *testing.T) {
 	}
 	t.Chdir(filepath.Dir(other))
 	must.Equal(t, sessionrig.Shims.UsesConfig(&s.Client, ""), false)
+
+	// Beside a sidecar, the checkout that the job entered from stands for the session's file.
+	shared := &client.Session{Shared: true, ConfigDir: "/in/the/sidecar", ConfigPath: "/in/the/sidecar/pillion.yaml"}
+	for entered, want := range map[string][2]bool{other: {true, true}, s.Client.ConfigPath: {false, false}, "": {true, false}} {
+		t.Setenv(shim.JobConfigVariable, entered)
+		must.Equal(t, [2]bool{sessionrig.Shims.UsesConfig(shared, ""), sessionrig.Shims.UsesConfig(shared, other)}, want)
+	}
 }
 
 func TestASharedSessionTakesItsRootFromTheJob(t *testing.T) {

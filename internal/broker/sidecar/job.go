@@ -52,6 +52,9 @@ func Enter(catalog shim.Catalog, dir string) (lines string, err error) {
 	if !session.NoState {
 		maps.Copy(forTools, catalog.BypassGuard())
 	}
+	if path, err := catalog.FindConfig(""); err == nil && session.Shared {
+		forTools[shim.JobConfigVariable] = path
+	}
 	for name, value := range forTools {
 		if earlier := os.Getenv(name); strings.Contains(value, earlier) || !mayHoldPassword(earlier) {
 			entry.Restorable = append(entry.Restorable, name)

@@ -111,7 +111,7 @@ func (e *Engine) reread(ctx context.Context) error {
 	default:
 		key, err = object.Key.Unwrap(ctx, object.Context.Environment, e.opts.Keys)
 		if err != nil {
-			return fmt.Errorf("cannot open environment %q: %w\nIf no service is merely failing, list a key that wraps it under `keys` or `old_keys`; if the keys were changed on another branch, merge that", e.opts.Name, err)
+			return fmt.Errorf("cannot open environment %q: %w\nFix what is wrong with one of those keys. If none of them is configured here, add one to `keys` or `old_keys`, or merge the branch that changed the keys", e.opts.Name, err)
 		}
 	}
 	next := &storedManifest{tag: tag, readAt: readAt, reading: reading}

@@ -44,7 +44,7 @@ func WriteOverride(dir string) error {
 // CheckBackend returns nil only if the tool would take its whole backend from
 // the TF_HTTP_ variables, and no state here would be left behind.
 func (m *Module) CheckBackend(getenv func(string) string) error {
-	const moveIn = "run `pillion adopt` to move that state in, or use `pillion run --no-state` to leave it where it is"
+	const moveIn = "run `pillion adopt ENV` to move that state in, or use `pillion run ENV --no-state` to leave it where it is"
 	switch block := m.Declaration; {
 	case block == nil:
 	case m.Backend.Type != "http":
@@ -70,7 +70,7 @@ func (m *Module) CheckBackend(getenv func(string) string) error {
 			ErrWorkspace, workspace, filepath.Join(m.DataDir(getenv), workspaceFile), moveIn)
 	}
 	if m.Backend == nil {
-		return fmt.Errorf("%w: run `pillion init` in %s to add `backend \"http\" {}`, or use `pillion run --no-state`", ErrNoBackend, m.Dir)
+		return fmt.Errorf("%w: run `pillion init` in %s to add `backend \"http\" {}`, or use `pillion run ENV --no-state`", ErrNoBackend, m.Dir)
 	}
 	recorded, err := m.Recorded(getenv)
 	if recorded == nil {
@@ -80,7 +80,7 @@ func (m *Module) CheckBackend(getenv func(string) string) error {
 	if recorded.Type == "http" {
 		what = "its own " + strings.Join(slices.Sorted(maps.Keys(recorded.Settings)), ", ")
 	}
-	return fmt.Errorf("%w (%s records %s): if the state is still there, run `pillion adopt`; if it has been moved in, run the tool's `init -reconfigure`",
+	return fmt.Errorf("%w (%s records %s): if the state is still there, run `pillion adopt ENV`; if it has been moved in, run the tool's `init -reconfigure`",
 		ErrInitialised, filepath.Join(m.DataDir(getenv), stateFile), what)
 }
 
