@@ -106,7 +106,10 @@ func (c *command) runOnState() (int, error) {
 		"TF_HTTP_ADDRESS": address, "TF_HTTP_LOCK_ADDRESS": address, "TF_HTTP_UNLOCK_ADDRESS": address,
 		"TF_HTTP_USERNAME": OwnState, "TF_HTTP_PASSWORD": c.Launch.Tokens[Route],
 	}})
-	c.makeDataDirPrivate()
+	if c.line.Name == "init" {
+		// A umask would shut others out too, but would also change the files that a module packs.
+		_ = os.Mkdir(c.module.DataDir(os.Getenv), 0o700) // one that exists is the user's, and the tool reports any other failure
+	}
 	args, err := c.preparePlan()
 	if err != nil {
 		return 0, err
@@ -181,16 +184,6 @@ func (c *command) checkModule(at shim.Location) (err error) {
 		return nil
 	}
 	return err
-}
-
-// makeDataDirPrivate shuts others out of .terraform. A umask would do that too,
-// but would also change the modes of the files that the tool packs and uploads.
-func (c *command) makeDataDirPrivate() {
-	dir := c.module.DataDir(os.Getenv)
-	if c.line.Name == "init" {
-		_ = os.Mkdir(dir, 0o700)
-	}
-	_ = os.Chmod(dir, 0o700) // the tool reports a directory that it cannot use
 }
 
 // captureErrored keeps the state out of errored.tfstate, for a command that writes one.

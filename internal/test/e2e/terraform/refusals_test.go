@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/pillion-iac/pillion/internal/test/e2e"
+	"github.com/pillion-iac/pillion/internal/test/must"
 )
 
 const store = ".pillion/dev"
@@ -170,4 +171,13 @@ func TestExitCodes(t *testing.T) {
 	p.Under("prod", "true").Exits(125).Says("dev")
 	p.Run("run", "dev", "true").Exits(125).Says("then --")
 	p.Run("run", "dev", "--no-such-flag", "--", "true").Exits(125)
+}
+
+func TestADataDirectoryThatExistsKeepsItsMode(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "")
+	p.Write("shared/.keep", "")
+	must.Do(t, os.Chmod(p.Path("shared"), 0o777))
+	p.With(map[string]string{"TF_DATA_DIR": p.Path("shared")}).Apply("dev", "tofu", e2e.Resource("value", "x"))
+	must.Equal(t, must.Get(os.Stat(p.Path("shared"))).Mode().Perm(), 0o777)
 }
