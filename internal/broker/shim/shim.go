@@ -176,6 +176,16 @@ func (s *Shim) MemoryFile(name string, content []byte) (*memfile.File, error) {
 	return file, err
 }
 
+// Getenv returns one of the program's variables, after Begin.
+func (s *Shim) Getenv(name string) string {
+	for _, variable := range s.variables {
+		if value, ok := strings.CutPrefix(variable, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
 func (s *Shim) Change(change environ.Change) { s.variables = change.Apply(s.variables) }
 
 // Aside runs the real program for a job of the shim's own, with one more change to its variables.

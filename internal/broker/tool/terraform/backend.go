@@ -100,8 +100,9 @@ func (e *endpoint) servePost(r *http.Request) error {
 	}
 	body := bufio.NewReader(r.Body)
 	start, _ := body.Peek(256)
-	if start, isObject := bytes.CutPrefix(bytes.TrimSpace(start), []byte("{")); !isObject || !bytes.HasPrefix(bytes.TrimSpace(start), []byte(`"`)) {
-		return badRequest("the tool sent something that is not a state, so nothing was stored")
+	// Both programs write the version first. A state that OpenTofu has encrypted has none.
+	if !bytes.HasPrefix(bytes.Join(bytes.Fields(start), nil), []byte(`{"version":4,`)) {
+		return badRequest("the tool sent something that is not a state that Pillion can read, so nothing was stored")
 	}
 	content, err := envelope.ReadContent(body)
 	if err != nil {

@@ -120,7 +120,9 @@ func TestALockNamesItsHolderOnOneLineAndEndsWithItsCommand(t *testing.T) {
 	second.want(t, http.StatusBadRequest, "UNLOCK", `{"ID":"mistyped"}`)
 	endFirst()
 	second.want(t, http.StatusOK, "LOCK", `{"ID":"two"}`)
-	second.want(t, http.StatusBadRequest, http.MethodPost, "not a state")
+	for _, body := range []string{"not a state", `{"serial":1,"lineage":"l","meta":{},"encrypted_data":"x"}`, `{"version":5,"serial":1}`} {
+		second.want(t, http.StatusBadRequest, http.MethodPost, body)
+	}
 }
 
 func TestAnotherModuleGivesOnlyItsOutputs(t *testing.T) {

@@ -101,6 +101,9 @@ func (c *command) runOnState() (int, error) {
 	if err := c.begin(client.Request{Scope: client.DirStates, Dir: at.Dir}, d); err != nil {
 		return 0, err
 	}
+	if err := c.checkEncryption(); err != nil { // only now, since the variable may be one of the session's secrets
+		return 0, err
+	}
 	address := c.Session.URL + Route
 	c.Change(environ.Change{Unset: environ.Patterns{backendVariables}, Set: map[string]string{
 		"TF_HTTP_ADDRESS": address, "TF_HTTP_LOCK_ADDRESS": address, "TF_HTTP_UNLOCK_ADDRESS": address,
@@ -167,9 +170,6 @@ func (c *command) checkModule(at shim.Location) (err error) {
 	if c.module, err = tfmodule.Load(c.dir, c.Program == "tofu"); err != nil {
 		return err
 	}
-	if c.module.EncryptsState {
-		return errors.New("the module has OpenTofu's own state encryption, under which Pillion could not read, move or rotate the state; remove the `state` block from `encryption`, after `pillion adopt` if a state exists")
-	}
 	err = c.module.CheckBackend(os.Getenv)
 	switch {
 	case errors.Is(err, tfmodule.ErrNoBackend) && at.InCopy:
@@ -182,6 +182,23 @@ func (c *command) checkModule(at shim.Location) (err error) {
 		return fmt.Errorf("%s holds no module; run this in a module's directory, or name one with -chdir", c.dir)
 	case errors.Is(err, tfmodule.ErrInitialised) && c.line.Name == "init" && c.line.Reconfigure:
 		return nil
+	}
+	return err
+}
+
+// checkEncryption refuses OpenTofu's own state encryption, in the module or in the environment.
+func (c *command) checkEncryption() error {
+	const effect = "under which Pillion could not read, move or rotate the state"
+	if c.module.EncryptsState {
+		return errors.New("the module has OpenTofu's own state encryption, " + effect + "; remove the `state` block from `encryption`, after `pillion adopt` if a state exists")
+	}
+	if c.Program != "tofu" {
+		return nil // Terraform ignores the variable
+	}
+	encrypts, err := tfmodule.VariableEncryptsState(c.Getenv("TF_ENCRYPTION"))
+	if encrypts {
+		return errors.New("TF_ENCRYPTION turns on OpenTofu's own state encryption, " + effect + "; remove its `state` block. " +
+			"If Pillion already holds a state that was written so, first apply once with the method `unencrypted`, and the present one as its `fallback`")
 	}
 	return err
 }

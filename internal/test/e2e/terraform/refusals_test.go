@@ -181,3 +181,18 @@ func TestADataDirectoryThatExistsKeepsItsMode(t *testing.T) {
 	p.With(map[string]string{"TF_DATA_DIR": p.Path("shared")}).Apply("dev", "tofu", e2e.Resource("value", "x"))
 	must.Equal(t, must.Get(os.Stat(p.Path("shared"))).Mode().Perm(), 0o777)
 }
+
+func TestStateEncryptionInTheEnvironmentIsRefused(t *testing.T) {
+	t.Parallel()
+	const keys = "key_provider \"pbkdf2\" \"k\" { passphrase = \"a long enough passphrase\" }\nmethod \"aes_gcm\" \"m\" { keys = key_provider.pbkdf2.k }\n"
+	const ofState = keys + "state { method = method.aes_gcm.m }\n"
+	p := e2e.NewLocal(t, "")
+	p.With(map[string]string{"TF_ENCRYPTION": keys + "plan { method = method.aes_gcm.m }"}).Apply("dev", "tofu", e2e.Resource("value", "x"))
+	p.Write("more.tf", e2e.Resource("more", "y"))
+	p.With(map[string]string{"TF_ENCRYPTION": ofState}).Under("dev", "tofu", "apply", "-auto-approve").Exits(125).Says("TF_ENCRYPTION").Lacks("Creating")
+
+	// As a secret, it reaches a job's tool only through the shim.
+	p.Write("pillion.yaml", e2e.LocalConfig+"    secrets: {TF_ENCRYPTION: pillion://encryption}\n")
+	p.Pipe(ofState, "secret", "set", "dev", "encryption").OK()
+	p.Exec("sh", "-c", `eval "$(pillion start dev)"; tofu apply -auto-approve; echo "exit $?"; pillion stop`).OK().Says("TF_ENCRYPTION", "exit 125").Lacks("Creating")
+}

@@ -227,3 +227,20 @@ func StateName(dir string) (string, error) {
 	}
 	return dir, nil
 }
+
+// VariableEncryptsState reports whether OpenTofu would write an encrypted state with this TF_ENCRYPTION,
+// which is the body of an encryption block. With the method `unencrypted` it only reads one.
+func VariableEncryptsState(body string) (bool, error) {
+	path, text := "TF_ENCRYPTION", "terraform {\nencryption {\n"+body+"\n}\n}"
+	if strings.HasPrefix(strings.TrimSpace(body), "{") {
+		path, text = path+".json", `{"terraform": {"encryption": `+body+"}}"
+	}
+	file, err := ParseFile(path, []byte(text))
+	if err != nil {
+		return false, errors.New("TF_ENCRYPTION does not parse, so it is not known whether it covers the state; correct it, or unset it")
+	}
+	return slices.ContainsFunc(file.Blocks("terraform", "encryption", "state"), func(state *Block) bool {
+		method := state.Attribute("method")
+		return method == nil || !bytes.Contains(method.Expr.Range().SliceBytes(file.Text), []byte("method.unencrypted."))
+	}), nil
+}

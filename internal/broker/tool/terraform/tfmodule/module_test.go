@@ -186,3 +186,19 @@ func BenchmarkLoad(b *testing.B) {
 		load(b, dir)
 	}
 }
+
+func TestVariableEncryptsState(t *testing.T) {
+	for body, want := range map[string]bool{
+		"": false, "plan { method = method.aes_gcm.m }": false, "# state {}": false,
+		"state { method = method.aes_gcm.m }": true, "state { enforced = true }\r\n": true,
+		` {"state": {"method": "method.aes_gcm.m"}}`: true, `{"state": {"method": "${method.unencrypted.u}"}}`: false,
+		"state {\n method = method.unencrypted.u\n fallback { method = method.aes_gcm.m }\n}": false,
+		"state {\n method = method.aes_gcm.m\n fallback { method = method.unencrypted.u }\n}": true,
+	} {
+		if got, err := tfmodule.VariableEncryptsState(body); got != want || err != nil {
+			t.Errorf("%q: got %v, %v", body, got, err)
+		}
+	}
+	_, err := tfmodule.VariableEncryptsState(`passphrase = "hunter2`)
+	must.Equal(t, err != nil && !strings.Contains(err.Error(), "hunter2"), true)
+}
