@@ -76,7 +76,8 @@ func (p *oldProject) askJSON(value any, args ...string) error {
 	return json.Unmarshal(text, value)
 }
 
-// chooseStacks returns those that were named, or else the one that is named as the environment is, or the only one.
+// chooseStacks returns those that were named, or else the one that is named as the environment is.
+// A stack of another name may be another environment's, even if it is the only one.
 func (p *oldProject) chooseStacks() (chosen []listedStack, err error) {
 	if p.State != "" {
 		return nil, errors.New("--state names the state of a module or unit, and a stack keeps its own name; leave it out")
@@ -113,19 +114,16 @@ func (p *oldProject) chooseStacks() (chosen []listedStack, err error) {
 	for _, stack := range all {
 		names = append(names, path.Base(stack.Name))
 	}
-	wanted := p.Stacks
-	switch {
-	case len(all) == 0:
+	if len(all) == 0 {
 		return nil, fmt.Errorf("%s has no stack of the project %s; name its backend with --from", p.place, p.Name)
-	case len(wanted) > 0:
-	case len(all) == 1:
-		wanted = names
-	default:
+	}
+	wanted := p.Stacks
+	if len(wanted) == 0 {
 		wanted = []string{p.Engine.Name()}
 	}
 	for _, name := range wanted {
 		if !slices.Contains(names, name) {
-			return nil, fmt.Errorf("%s has no stack %q; choose among %q with --stack", p.place, name, names)
+			return nil, fmt.Errorf("%s has no stack %q; if one of %q belongs to environment %q, name it with --stack", p.place, name, names, p.Engine.Name())
 		}
 	}
 	for i, stack := range all {

@@ -25,7 +25,9 @@ func pulumiInAndOut(t *testing.T, c cloud) {
 	p.Write("Pulumi.yaml", shop)
 	p.Write(p.Home+"/old/.keep", "")
 	old := p.With(map[string]string{"PULUMI_BACKEND_URL": "file://" + p.Home + "/old", "PULUMI_CONFIG_PASSPHRASE": "the old passphrase"})
-	old.Exec("sh", "-ec", "pulumi stack init other; pulumi stack init prod; pulumi config set --secret password "+secret+"; pulumi up --yes --skip-preview").OK()
+	old.Exec("pulumi", "stack", "init", "other").OK()
+	old.Run("adopt", "prod", "--new").Exits(1).Says(`no stack "prod"`, "--stack")
+	old.Exec("sh", "-ec", "pulumi stack init prod; pulumi config set --secret password "+secret+"; pulumi up --yes --skip-preview").OK()
 	file := p.Read("Pulumi.prod.yaml")
 
 	lock := p.Home + "/old/.pulumi/locks/organization/shop/prod/theirs.json"
