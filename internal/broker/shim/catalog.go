@@ -4,11 +4,9 @@
 package shim
 
 import (
-	"encoding/json"
 	"maps"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -18,8 +16,6 @@ import (
 	"github.com/pillion-iac/pillion/internal/broker/ci"
 	"github.com/pillion-iac/pillion/internal/broker/config"
 	"github.com/pillion-iac/pillion/internal/broker/state"
-	"github.com/pillion-iac/pillion/internal/files"
-	"github.com/pillion-iac/pillion/internal/process"
 )
 
 // A Tool is the shim's side of one tool.
@@ -63,9 +59,22 @@ type Catalog struct {
 // ProgramName returns the name of the program at path.
 func ProgramName(path string) string { return strings.TrimSuffix(filepath.Base(path), ".exe") }
 
+// Unversioned returns a program's name without the version that may end it, as in terraform1.15.5 or tofu-v1.11.0-rc1.
+func Unversioned(name string) string {
+	at := strings.IndexAny(name, "0123456789")
+	if at < 0 {
+		return name
+	}
+	if number, _, _ := strings.Cut(name[at:], "-"); strings.Trim(number, "0123456789.") != "" {
+		return name
+	}
+	return strings.TrimRight(strings.TrimSuffix(name[:at], "v"), "-_")
+}
+
+// Tool returns the tool that the program at path belongs to, in whatever version.
 func (c Catalog) Tool(path string) (Tool, bool) {
 	for _, tool := range c.Tools {
-		if slices.Contains(tool.Programs(), ProgramName(path)) {
+		if slices.Contains(tool.Programs(), Unversioned(ProgramName(path))) {
 			return tool, true
 		}
 	}
@@ -74,7 +83,7 @@ func (c Catalog) Tool(path string) (Tool, bool) {
 
 func (c Catalog) Wrapper(path string) (Wrapper, bool) {
 	for _, wrapper := range c.Wrappers {
-		if wrapper.Program() == ProgramName(path) {
+		if wrapper.Program() == Unversioned(ProgramName(path)) {
 			return wrapper, true
 		}
 	}
@@ -137,74 +146,4 @@ func (c Catalog) Redirects(session *client.Session) map[string]string {
 		}
 	}
 	return redirects
-}
-
-// Dir returns the directory of the shims of the session whose directory is sessionDir.
-func Dir(sessionDir string) string { return filepath.Join(sessionDir, client.ShimsDir) }
-
-// Path returns the path of one of a session's shims. The one called pillion is Pillion itself.
-func Path(sessionDir, name string) string {
-	if runtime.GOOS == "windows" {
-		name += ".exe"
-	}
-	return filepath.Join(Dir(sessionDir), name)
-}
-
-// Install writes a shim for each program that is installed, and the file through which the shims find the session.
-// A shared session cannot see what the job has, so each program gets one, which leads to a copy of Pillion that is there already.
-func (c Catalog) Install(sessionDir string, session client.Session) error {
-	self, names := Path(sessionDir, "pillion"), c.Programs()
-	if !session.Shared {
-		var err error
-		if self, err = os.Executable(); err != nil {
-			return err
-		}
-		names = append(slices.DeleteFunc(names, func(name string) bool {
-			_, err := lookPath(name)
-			return err != nil && session.Programs[name] == ""
-		}), "pillion")
-	}
-	if err := os.MkdirAll(Dir(sessionDir), 0o700); err != nil {
-		return err
-	}
-	for _, name := range names {
-		_ = os.Remove(Path(sessionDir, name)) // left by an earlier session in this directory
-		if err := link(self, Path(sessionDir, name)); err != nil {
-			return err
-		}
-	}
-	text, err := json.Marshal(session)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(sessionDir, client.SessionFile), text, 0o600)
-}
-
-func link(target, path string) error {
-	if runtime.GOOS != "windows" {
-		return os.Symlink(target, path)
-	}
-	// A symbolic link needs a privilege there, and a hard link the same volume.
-	program, err := os.ReadFile(target)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(path, program, 0o700)
-}
-
-// lookPath finds a program on PATH. It passes over the shims of every session, and the directories in skip.
-func lookPath(name string, skip ...string) (string, error) {
-	dirs := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(dir string) bool {
-		return slices.Contains(skip, dir) || filepath.Base(dir) == client.ShimsDir && files.Exists(filepath.Join(dir, "..", client.SessionFile))
-	})
-	return process.LookPath(name, strings.Join(dirs, string(os.PathListSeparator)))
-}
-
-// FindProgram returns the real program of this name, past every session's shims and a CI action's script.
-func FindProgram(name string) (string, error) {
-	path, err := lookPath(name)
-	if program, wrapped := unwrap(name, path); wrapped {
-		return program, nil
-	}
-	return path, err
 }

@@ -129,3 +129,15 @@ func TestASharedSessionTakesItsRootFromTheJob(t *testing.T) {
 	t.Setenv("PILLION_ROOT", p.Dir)
 	must.Do(t, sessionrig.Shims.Localize(&shared))
 }
+
+func TestUnversioned(t *testing.T) {
+	for want, names := range map[string][]string{
+		"terraform":      {"terraform", "terraform1.15.5", "terraform-1.5", "terraform_v1.9.0-beta1", "terraform13"},
+		"terraform-docs": {"terraform-docs", "terraform-docs0.19"},
+		"terraform2json": {"terraform2json"},
+	} {
+		for _, name := range names {
+			must.Equal(t, shim.Unversioned(name), want)
+		}
+	}
+}

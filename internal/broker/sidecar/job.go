@@ -45,6 +45,11 @@ func Enter(catalog shim.Catalog, dir string) (lines string, err error) {
 	if err != nil {
 		return "", err
 	}
+	if session.Shared {
+		if err := catalog.Complete(dir); err != nil {
+			console.Say("%v", err)
+		}
+	}
 	// The change is worked out from the variables as they were before any session.
 	c := displaced()
 	setOwnVariables(c.Change)

@@ -53,6 +53,8 @@ func (t Tool) Run(s *shim.Shim) (code int, err error) {
 	return c.runOnState()
 }
 
+func (c *command) isTofu() bool { return shim.Unversioned(c.Program) == "tofu" }
+
 // begin announces the command. Where the session wants a sealed plan, it says how to make one.
 func (c *command) begin(request client.Request, d detail) error {
 	request.Planned = c.line.Name == "apply" && c.line.PlanIn != ""
@@ -167,7 +169,7 @@ func (c *command) locate() (at shim.Location, d detail, err error) {
 
 // checkModule makes sure that the program will keep the module's state nowhere else.
 func (c *command) checkModule(at shim.Location) (err error) {
-	if c.module, err = tfmodule.Load(c.dir, c.Program == "tofu"); err != nil {
+	if c.module, err = tfmodule.Load(c.dir, c.isTofu()); err != nil {
 		return err
 	}
 	err = c.module.CheckBackend(os.Getenv)
@@ -192,7 +194,7 @@ func (c *command) checkEncryption() error {
 	if c.module.EncryptsState {
 		return errors.New("the module has OpenTofu's own state encryption, " + effect + "; remove the `state` block from `encryption`, after `pillion adopt` if a state exists")
 	}
-	if c.Program != "tofu" {
+	if !c.isTofu() {
 		return nil // Terraform ignores the variable
 	}
 	encrypts, err := tfmodule.VariableEncryptsState(c.Getenv("TF_ENCRYPTION"))

@@ -68,7 +68,9 @@ func (w Wrapper) Examine(e *doctor.Exam, checks *doctor.Checklist) {
 	}
 }
 
-func hasShim(program string) bool { return slices.Contains(terraform.Tool{}.Programs(), program) }
+func hasShim(program string) bool {
+	return slices.Contains(terraform.Tool{}.Programs(), shim.Unversioned(program))
+}
 
 // checkVariables reports whether a variable names the program, which outranks the units' files.
 func (w Wrapper) checkVariables(checks *doctor.Checklist) (named bool) {

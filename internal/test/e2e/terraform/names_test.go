@@ -138,3 +138,21 @@ func TestDemoRunsTwice(t *testing.T) {
 		p.Exec(filepath.Join(rig.Root(), "scripts", "demo.sh"), p.Dir).OK().Says("app:***@", "No file holds it")
 	}
 }
+
+func TestAProgramWithAVersionInItsNameGetsAShim(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "")
+	p.Write("main.tf", e2e.Backend+e2e.Resource("value", "x"))
+	p.Write(p.Home+"/bin/terraform1.5.7", "#!/bin/sh\nexec "+rig.Tool(t, "terraform-oldest")+` "$@"`+"\n")
+	job := p.With(map[string]string{"PATH": p.Home + "/bin:" + p.Env["PATH"]})
+	job.Under("dev", "sh", "-ec", "terraform1.5.7 init; terraform1.5.7 apply -auto-approve").OK()
+	p.Run("state", "pull", "dev", "root").OK().Says(`"terraform_version": "1.5.7"`)
+	p.Under("dev", p.Home+"/bin/terraform1.5.7", "plan", "-detailed-exitcode").OK()
+
+	// The sidecar's own PATH does not have it.
+	volume := filepath.Join(p.Home, "volume")
+	sidecar := p.Start(p.Command("pillion", "serve", "dev", "--dir", volume))
+	rig.Eventually(t, "the sidecar", func() bool { return len(p.Glob(volume+"/env")) > 0 })
+	job.Exec("sh", "-c", `. "$0/env"; terraform1.5.7 plan -detailed-exitcode; echo "exit $?"; pillion stop`, volume).OK().Says("exit 0")
+	sidecar.Wait().OK()
+}
