@@ -47,6 +47,7 @@ type Session struct {
 
 // Flags are the options that `run`, `start` and `serve` share.
 type Flags struct {
+	As       string `json:"as"`
 	State    string `json:"state"`
 	Instance string `json:"instance"`
 	New      bool   `json:"new"`

@@ -1,15 +1,19 @@
 package main
 
 import (
+	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/pillion-iac/pillion/broker/client"
 	"github.com/pillion-iac/pillion/internal/broker/config"
 	"github.com/pillion-iac/pillion/internal/broker/run"
 	"github.com/pillion-iac/pillion/internal/broker/server"
 	"github.com/pillion-iac/pillion/internal/broker/tool"
 	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/files"
 )
 
 // sessionFlags adds the options that `run`, `start` and `serve` share.
@@ -37,6 +41,7 @@ func (a *app) runCommand() *cobra.Command {
 		Long: `Run opens a session in ENV, runs COMMAND in it, and closes it. Any terraform, tofu or
 pulumi that COMMAND starts gets its state from the session.
 
+Inside a session of ENV it keeps that session's --instance and --as, unless they are given.
 It exits as COMMAND did (128+N for a signal), with 125 when Pillion itself failed,
 and with 126 or 127 when COMMAND could not be started.`,
 		Example:               "  pillion run prod -- terraform apply\n  pillion run prod --as read -- terragrunt run --all plan",
@@ -54,6 +59,9 @@ and with 126 or 127 when COMMAND could not be started.`,
 		if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
 			return usageError(cmd, runOrder)
 		}
+		if err := a.inherit(cmd, args[0], &opts.Flags); err != nil {
+			return err
+		}
 		session, err := a.open(cmd.Context(), args[0], config.Read)
 		if err != nil {
 			return err
@@ -65,4 +73,29 @@ and with 126 or 127 when COMMAND could not be started.`,
 		return exitCode(code)
 	}
 	return cmd
+}
+
+// inherit gives a run inside a session of the same environment that session's instance and access.
+// Otherwise a review job's `pillion run prod -- terraform destroy` would destroy the main state.
+func (a *app) inherit(cmd *cobra.Command, environment string, flags *client.Flags) error {
+	flags.As = a.as
+	dir := os.Getenv(client.SessionVariable)
+	if dir == "" {
+		return nil
+	}
+	outer, err := client.Read(dir) // one that has ended still says what the job meant
+	if err != nil || outer.Environment != environment {
+		return files.IgnoreAbsent(err) // `stop` removes the directory
+	}
+	typed := cmd.Flags().Changed
+	if outer.State != "" && !typed("state") && !flags.NoState {
+		return fmt.Errorf("the session around this run names its state %q, and this run would use another; pass --state again, or --state '' for the directory's own", outer.State)
+	}
+	if !typed("instance") && !flags.NoState {
+		flags.Instance = outer.Instance
+	}
+	if !typed("as") {
+		a.as, flags.As = outer.As, outer.As
+	}
+	return nil
 }

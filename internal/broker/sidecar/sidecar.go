@@ -193,7 +193,8 @@ func (s *sidecar) close(reason string) (failure error) {
 			code = process.CodeFailed
 		}
 		s.opts.Host.Record.End(code, s.session.Warn)
-		last.Environment, last.SpoolDir, last.Shared = s.host.Client.Environment, s.host.Client.SpoolDir, s.host.Client.Shared
+		was := s.host.Client
+		last.Environment, last.Flags, last.SpoolDir, last.Shared = was.Environment, was.Flags, was.SpoolDir, was.Shared
 		last.Failures = client.ErrorsOf(failure, s.session.Explain)
 	}
 	if s.session != nil {

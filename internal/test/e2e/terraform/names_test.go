@@ -156,3 +156,19 @@ func TestAProgramWithAVersionInItsNameGetsAShim(t *testing.T) {
 	job.Exec("sh", "-c", `. "$0/env"; terraform1.5.7 plan -detailed-exitcode; echo "exit $?"; pillion stop`, volume).OK().Says("exit 0")
 	sidecar.Wait().OK()
 }
+
+func TestARunInsideASessionKeepsItsInstanceAndAccess(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "")
+	p.Apply("dev", "tofu", e2e.Resource("value", "x"))
+	inside := func(flags, command string) e2e.Result {
+		return p.Exec("sh", "-c", `eval "$(pillion start dev `+flags+`)"; `+command+`; code=$?; pillion stop >/dev/null; exit $code`)
+	}
+	const destroy = " -- tofu destroy -auto-approve -no-color"
+	inside("--instance mr-42", "tofu apply -auto-approve && pillion run dev -- pillion run dev"+destroy).OK().Says("1 destroyed")
+	inside("--instance mr-42 --idle 1ms", "while tofu output 2>/dev/null; do sleep 1.1; done; pillion run dev"+destroy).OK().Says("0 destroyed")
+	inside("--as read", "pillion run dev"+destroy).Exits(125).Says("has read access")
+	inside("--state named", "pillion run dev"+destroy).Exits(125).Says(`"named"`, "--state")
+	inside("--instance mr-42", "pillion run dev --instance '' -- tofu plan -detailed-exitcode").OK()
+	p.Unchanged("dev", "tofu")
+}
