@@ -19,6 +19,7 @@ const rootVariable = "PILLION_ROOT"
 
 // A Location is where in the checkout a command works.
 type Location struct {
+	Top    string // the directory of pillion.yaml, in the git worktree that the command runs in
 	Dir    string // the slash path to it from the configuration: "." for that directory itself, and starting with ".." outside it
 	InCopy bool   // the command really runs in a wrapper's working copy of Dir
 }
@@ -37,7 +38,8 @@ func (s *Shim) Locate(dir string) (Location, error) {
 	if dir, err = realPath(dir); err != nil {
 		return Location{}, err
 	}
-	var at Location
+	top = inWorktreeOf(dir, top)
+	at := Location{Top: top}
 	for _, wrapper := range s.catalog.Wrappers {
 		original, err := wrapper.Original(top, dir)
 		if err != nil {

@@ -154,7 +154,7 @@ func (c *command) locate() (at shim.Location, d detail, err error) {
 	if err != nil {
 		return at, d, err
 	}
-	if twin := c.stateName(d.Path); s.Instance != "" && holdsModule(s.ConfigDir, twin) {
+	if twin := c.stateName(d.Path); s.Instance != "" && holdsModule(at.Top, twin) {
 		return at, d, fmt.Errorf("in instance %s this state would be named %q, as that of the module in that directory is; choose another name for the instance", s.Instance, twin)
 	}
 	if c.line.Name == "force-unlock" && len(c.line.Operands) > 0 {

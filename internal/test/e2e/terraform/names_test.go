@@ -172,3 +172,38 @@ func TestARunInsideASessionKeepsItsInstanceAndAccess(t *testing.T) {
 	inside("--instance mr-42", "pillion run dev --instance '' -- tofu plan -detailed-exitcode").OK()
 	p.Unchanged("dev", "tofu")
 }
+
+// git runs shell lines in which git can commit.
+func git(p *e2e.Project, lines string) {
+	p.With(map[string]string{"GIT_AUTHOR_NAME": "test", "GIT_AUTHOR_EMAIL": "test@localhost", "GIT_COMMITTER_NAME": "test", "GIT_COMMITTER_EMAIL": "test@localhost"}).
+		Exec("sh", "-ec", lines).OK()
+}
+
+func TestAWorktreeHasTheStatesOfItsRepository(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "    dirs: [app, other/app]\n")
+	p.In("app").Apply("dev", "tofu", e2e.Resource("value", "x"))
+	outside := filepath.Join(p.Home, "outside")
+	git(p, "git init -q; git add pillion.yaml app/main.tf; git commit -qm first; git worktree add -q .worktrees/fix; git worktree add -q "+outside+"; git clone -q . other")
+	plan := func(dir string) e2e.Result {
+		return p.Under("dev", "sh", "-ec", `cd "$0"; tofu init; tofu plan -detailed-exitcode`, dir)
+	}
+	plan(".worktrees/fix/app").OK()
+	plan(outside + "/app").OK()
+	plan("other/app").Exits(2) // another repository, like a submodule, is a directory as any other
+}
+
+func TestTerragruntsGitFilterFindsTheSameStates(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "")
+	for _, unit := range []string{"kept", "removed"} {
+		p.Write(unit+"/terragrunt.hcl", "")
+		p.Write(unit+"/main.tf", e2e.Backend+e2e.Resource(unit, "x"))
+	}
+	p.Write(".gitignore", ".terragrunt-cache\n.terraform.lock.hcl\n")
+	git(p, "git init -q; git add .; git commit -qm first")
+	p.Under("dev", "terragrunt", "run", "--all", "apply").OK()
+	git(p, "git rm -qr removed; echo '# edited' >kept/terragrunt.hcl; git commit -qam second")
+	p.Under("dev", "terragrunt", "run", "--all", "--no-color", "--filter", "[HEAD~1...HEAD]", "--filter-allow-destroy", "--", "plan", "-no-color").
+		OK().Says("No changes", "0 to add, 0 to change, 1 to destroy")
+}
