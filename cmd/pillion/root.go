@@ -1,18 +1,22 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/pillion-iac/pillion/broker"
+	"github.com/pillion-iac/pillion/broker/client"
 	"github.com/pillion-iac/pillion/envelope"
 	"github.com/pillion-iac/pillion/internal/broker/config"
 	"github.com/pillion-iac/pillion/internal/broker/state"
 	"github.com/pillion-iac/pillion/internal/broker/tool"
 	"github.com/pillion-iac/pillion/internal/console"
+	"github.com/pillion-iac/pillion/internal/files"
 	"github.com/pillion-iac/pillion/providers/local"
 )
 
@@ -104,14 +108,31 @@ func (a *app) identities() ([]envelope.Key, error) {
 	return local.Identities(a.identityPath)
 }
 
+// around returns the flags of the session that this process runs in, if that is one of the same environment.
+func around(environment string) (client.Flags, error) {
+	dir := os.Getenv(client.SessionVariable)
+	if dir == "" {
+		return client.Flags{}, nil
+	}
+	outer, err := client.Read(dir) // one that has ended still says what the job meant
+	if err != nil || outer.Environment != environment {
+		return client.Flags{}, files.IgnoreAbsent(err) // `stop` removes the directory
+	}
+	return outer.Flags, nil
+}
+
 // sessionOptions describes a session for a command that needs at least the given access.
 func (a *app) sessionOptions(environment string, need config.Access) (opts broker.Options, err error) {
 	opts = broker.Options{
 		Environment: environment, Need: need, Providers: a.providers, CI: a.ci, Formats: tool.As[broker.Format](a.tools),
 		Say: func(text string) { console.Say("%s", text) }, Explain: explain,
 	}
-	if a.as != "" {
-		if opts.As, err = config.ParseAccess(a.as); err != nil {
+	outer, err := around(environment)
+	if err != nil {
+		return opts, err
+	}
+	if as := cmp.Or(a.as, outer.As); as != "" {
+		if opts.As, err = config.ParseAccess(as); err != nil {
 			return opts, fmt.Errorf("--as: %w", err)
 		}
 	}

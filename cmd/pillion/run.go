@@ -1,8 +1,8 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
-	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -13,7 +13,6 @@ import (
 	"github.com/pillion-iac/pillion/internal/broker/server"
 	"github.com/pillion-iac/pillion/internal/broker/tool"
 	"github.com/pillion-iac/pillion/internal/console"
-	"github.com/pillion-iac/pillion/internal/files"
 )
 
 // sessionFlags adds the options that `run`, `start` and `serve` share.
@@ -59,7 +58,7 @@ and with 126 or 127 when COMMAND could not be started.`,
 		if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
 			return usageError(cmd, runOrder)
 		}
-		if err := a.inherit(cmd, args[0], &opts.Flags); err != nil {
+		if err := inherit(cmd, args[0], &opts.Flags); err != nil {
 			return err
 		}
 		session, err := a.open(cmd.Context(), args[0], config.Read)
@@ -75,27 +74,19 @@ and with 126 or 127 when COMMAND could not be started.`,
 	return cmd
 }
 
-// inherit gives a run inside a session of the same environment that session's instance and access.
+// inherit gives a run the instance of the session around it.
 // Otherwise a review job's `pillion run prod -- terraform destroy` would destroy the main state.
-func (a *app) inherit(cmd *cobra.Command, environment string, flags *client.Flags) error {
-	flags.As = a.as
-	dir := os.Getenv(client.SessionVariable)
-	if dir == "" {
-		return nil
+func inherit(cmd *cobra.Command, environment string, flags *client.Flags) error {
+	outer, err := around(environment)
+	flags.As = cmp.Or(cmd.Flag("as").Value.String(), outer.As)
+	if err != nil || flags.NoState {
+		return err
 	}
-	outer, err := client.Read(dir) // one that has ended still says what the job meant
-	if err != nil || outer.Environment != environment {
-		return files.IgnoreAbsent(err) // `stop` removes the directory
-	}
-	typed := cmd.Flags().Changed
-	if outer.State != "" && !typed("state") && !flags.NoState {
+	if outer.State != "" && !cmd.Flags().Changed("state") {
 		return fmt.Errorf("the session around this run names its state %q, and this run would use another; pass --state again, or --state '' for the directory's own", outer.State)
 	}
-	if !typed("instance") && !flags.NoState {
+	if !cmd.Flags().Changed("instance") {
 		flags.Instance = outer.Instance
-	}
-	if !typed("as") {
-		a.as, flags.As = outer.As, outer.As
 	}
 	return nil
 }

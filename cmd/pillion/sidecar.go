@@ -26,8 +26,8 @@ func (a *app) sidecarFlags(cmd *cobra.Command, idle time.Duration, need config.A
 		if idle < 0 {
 			return sidecar.Options{}, errors.New("--idle takes a duration such as 30m, or 0 for never")
 		}
-		shared.As = a.as
 		session, err := a.sessionOptions(environment, need)
+		shared.As = string(session.As)
 		return sidecar.Options{Command: cmd.CommandPath(), Session: session, Host: *shared, Idle: idle}, err
 	}
 }

@@ -50,7 +50,7 @@ type Grant struct {
 func Authorize(ctx context.Context, request Request) (*Grant, error) {
 	env, wanted := request.Environment, cmp.Or(request.As, request.Need)
 	if !wanted.Covers(request.Need) {
-		return nil, fmt.Errorf("this command needs %s access, which --as %s does not give", request.Need, request.As)
+		return nil, fmt.Errorf("this command needs %s access, which --as %s, here or on the session around it, does not give; pass --as %[1]s if you mean it", request.Need, request.As)
 	}
 	ctx, cancel := context.WithTimeout(ctx, providers.CallTimeout)
 	defer cancel()

@@ -168,6 +168,8 @@ func TestARunInsideASessionKeepsItsInstanceAndAccess(t *testing.T) {
 	inside("--instance mr-42", "tofu apply -auto-approve && pillion run dev -- pillion run dev"+destroy).OK().Says("1 destroyed")
 	inside("--instance mr-42 --idle 1ms", "while tofu output 2>/dev/null; do sleep 1.1; done; pillion run dev"+destroy).OK().Says("0 destroyed")
 	inside("--as read", "pillion run dev"+destroy).Exits(125).Says("has read access")
+	inside("--as read", "pillion run dev -- pillion state rm dev root").Exits(1).Says("--as read")
+	inside("--as read", "pillion state pull dev root && pillion verify dev --as rotate").OK()
 	inside("--state named", "pillion run dev"+destroy).Exits(125).Says(`"named"`, "--state")
 	inside("--instance mr-42", "pillion run dev --instance '' -- tofu plan -detailed-exitcode").OK()
 	p.Unchanged("dev", "tofu")
