@@ -13,7 +13,7 @@ inputs:
   state:
     description: The state's name, in place of the module's directory.
   new:
-    description: true if the module is new, although another state has lost its directory.
+    description: true if the module is new, although it looks like one that was moved.
   idle:
     description: How long the session lasts when nothing uses it. The default is 1h.
   archive:

@@ -19,8 +19,6 @@ const (
 	PathOpenPlan  = PathCommands + "/{id}/open-plan"
 	PathApplyPlan = PathCommands + "/{id}/apply-plan"
 	PathSecrets   = "/control/secrets"
-	// PathStateDirs lists the directories that states are named after.
-	PathStateDirs = "/control/state-dirs"
 )
 
 // An Effect is the most that a command does.

@@ -100,8 +100,8 @@ func OldAddress(file *config.File, env *config.Environment, name string) (Addres
 }
 
 var (
-	// ErrNotNew means that a state was never written, but its resources probably exist.
-	ErrNotNew = errors.New("is not in the store")
+	// ErrNotNew means that a state has no resources, although its module's probably exist.
+	ErrNotNew = errors.New("has no resources in the store")
 	// ErrNotAdopted is the ErrNotNew for a state that waits in the old backend.
 	ErrNotAdopted = errors.New("the state has not been adopted")
 )

@@ -3,7 +3,6 @@ package server
 import (
 	"cmp"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -51,21 +50,6 @@ func (c *Command) NameAfter(path string) (state.Name, error) {
 		}
 	}
 	return name, s.session.CheckName(name)
-}
-
-// stateDirs lists the directories that states are named after, for a shim to look for in its checkout.
-func (s *Server) stateDirs(w http.ResponseWriter, _ *http.Request) error {
-	engine, err := s.session.Engine()
-	if err != nil {
-		return err
-	}
-	var dirs []string
-	for _, name := range engine.Names() {
-		if name.Directory && name.Instance == s.opts.Instance {
-			dirs = append(dirs, name.Path)
-		}
-	}
-	return json.NewEncoder(w).Encode(dirs)
 }
 
 // sealPlan binds a plan to its environment, its state, and the version that it was made from.

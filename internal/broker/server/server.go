@@ -127,7 +127,6 @@ func Start(ctx context.Context, session *broker.Session, opts Options) (*Server,
 func (s *Server) route() {
 	s.Handle(client.PathCommands, s.begin)
 	s.Handle(client.PathSecrets, s.secrets)
-	s.Handle(client.PathStateDirs, s.stateDirs)
 	s.handleCommand(client.PathExit, (*Command).exit)
 	s.handleCommand(client.PathHurry, (*Command).giveUp)
 	s.handleCommand(client.PathSealPlan, (*Command).sealPlan)

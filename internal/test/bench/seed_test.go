@@ -73,7 +73,7 @@ func (l lab) fill(env opened, count, size int) {
 	// Locks that are taken together share one write of the manifest.
 	writers.SetLimit(1000)
 	for i := range count {
-		l.Write(filepath.Join(l.Root, unitName(i), "backend.tf"), e2e.Backend)
+		l.Write(filepath.Join(l.Root, unitName(i), "main.tf"), e2e.Backend+e2e.Resource("value", "x"))
 		writers.Go(func() error { return l.write(env, unitName(i), size, i) })
 	}
 	must.Do(l.b, writers.Wait())

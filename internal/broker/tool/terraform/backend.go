@@ -24,6 +24,8 @@ import (
 func (e *endpoint) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	var err error
 	switch user, _, _ := r.BasicAuth(); {
+	case r.URL.Path == surveyRoute:
+		err = e.serveSurvey(w, r)
 	case user != OwnState && r.Method == http.MethodGet:
 		err = e.serveOutputs(w, user)
 	case user != OwnState:

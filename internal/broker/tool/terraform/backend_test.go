@@ -54,7 +54,7 @@ func serve(t testing.TB, as config.Access, settings string) session {
 
 // begin announces a command in the module at path. It returns the command's backend, and the function that ends it.
 func (s session) begin(path string) (backend, func()) {
-	request := client.Request{Tool: tfmodule.Kind, Scope: client.DirStates, Dir: path, Detail: fmt.Appendf(nil, `{"path":%q}`, path)}
+	request := client.Request{Tool: tfmodule.Kind, Scope: client.DirStates, Dir: path, Detail: fmt.Appendf(nil, `{"path":%q,"top":%q,"module":%q}`, path, s.Dir, filepath.Join(s.Dir, path))}
 	command := must.Get(s.server.Client.Begin(request, func(string) {}))
 	return backend{s.server.Client.URL + terraform.Route, terraform.OwnState, command.Tokens[terraform.Route]}, func() { must.Get(command.Exit(0, nil)) }
 }
@@ -96,18 +96,29 @@ func TestNoFailureIsAnsweredAsAnEmptyState(t *testing.T) {
 	}
 }
 
-func TestANewNameIsRefusedWhileAStateWithResourcesHasLostItsDirectory(t *testing.T) {
+func TestANewNameIsRefusedWhileItsResourcesAreInAStateThatHasLostItsModule(t *testing.T) {
+	const declares = "resource \"t\" \"n\" {}\n"
 	s := serve(t, "", "")
-	old, end := s.begin("old")
-	old.want(t, http.StatusOK, http.MethodPost, oneResource)
-	end()
-	moved, end := s.begin("new")
-	must.Say(t, moved.want(t, http.StatusFailedDependency, "LOCK", "{}"), "pillion state mv dev old new")
-	end()
-	s.Write("old/main.tf", "")
-	fresh, end := s.begin("new")
-	fresh.want(t, http.StatusNoContent, http.MethodGet, "")
-	end()
+	s.Put("dev", named("old"), oneResource)
+	for _, c := range []struct {
+		old, fresh string
+		status     int
+	}{
+		{"terraform {}\n", declares, http.StatusFailedDependency},
+		{"terraform {}\n", "moved {\n from = t.n[0]\n to = t.m\n}\n", http.StatusFailedDependency},
+		{"terraform {}\n", "resource \"t\" \"m\" {}\n", http.StatusNoContent},
+		{declares, declares, http.StatusNoContent},
+		{"  resource t n {}", declares, http.StatusNoContent},
+	} {
+		s.Write("old/main.tf", c.old)
+		s.Write("new/main.tf", c.fresh)
+		b, end := s.begin("new")
+		if reply := b.want(t, c.status, http.MethodGet, ""); c.status != http.StatusNoContent {
+			must.Say(t, reply, "pillion state mv dev old new")
+			b.want(t, c.status, "LOCK", "{}")
+		}
+		end()
+	}
 }
 
 func TestALockNamesItsHolderOnOneLineAndEndsWithItsCommand(t *testing.T) {

@@ -2,17 +2,18 @@ package terraform
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/pillion-iac/pillion/broker/client"
 	"github.com/pillion-iac/pillion/internal/broker/config"
 	"github.com/pillion-iac/pillion/internal/broker/shim"
 	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/checkout"
 	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/tfmodule"
 	"github.com/pillion-iac/pillion/internal/environ"
 	"github.com/pillion-iac/pillion/internal/shell"
@@ -30,9 +31,10 @@ type command struct {
 
 // A detail is what the shim tells the endpoint.
 type detail struct {
-	Path   string   `json:"path"`    // the name that the module's directory gives its state
-	LockID string   `json:"lock_id"` // what was typed after force-unlock
-	Lost   []string `json:"lost"`    // tells a shared session which of the directories that states are named after hold no module
+	Path   string `json:"path"`    // the name that the module's directory gives its state
+	LockID string `json:"lock_id"` // what was typed after force-unlock
+	Top    string `json:"top"`     // the directory of pillion.yaml, in the command's worktree
+	Module string `json:"module"`  // the directory that the program reads
 }
 
 func (t Tool) Run(s *shim.Shim) (code int, err error) {
@@ -106,6 +108,11 @@ func (c *command) runOnState() (int, error) {
 	if err := c.checkEncryption(); err != nil { // only now, since the variable may be one of the session's secrets
 		return 0, err
 	}
+	if c.Session.Shared && !c.Session.New {
+		if err := checkMoves(context.Background(), d.Top, d.Module, c.survey); err != nil {
+			return 0, err
+		}
+	}
 	address := c.Session.URL + Route
 	c.Change(environ.Change{Unset: environ.Patterns{backendVariables}, Set: map[string]string{
 		"TF_HTTP_ADDRESS": address, "TF_HTTP_LOCK_ADDRESS": address, "TF_HTTP_UNLOCK_ADDRESS": address,
@@ -154,17 +161,14 @@ func (c *command) locate() (at shim.Location, d detail, err error) {
 	if err != nil {
 		return at, d, err
 	}
-	if twin := c.stateName(d.Path); s.Instance != "" && holdsModule(at.Top, twin) {
+	if twin := c.stateName(d.Path); s.Instance != "" && checkout.HoldsModule(filepath.Join(at.Top, twin)) {
 		return at, d, fmt.Errorf("in instance %s this state would be named %q, as that of the module in that directory is; choose another name for the instance", s.Instance, twin)
 	}
 	if c.line.Name == "force-unlock" && len(c.line.Operands) > 0 {
 		d.LockID = c.line.Operands[0]
 	}
-	if s.Shared {
-		d.Lost, err = client.Call[[]string](s, client.PathStateDirs, nil)
-		d.Lost = slices.DeleteFunc(d.Lost, func(dir string) bool { return holdsModule(s.ConfigDir, dir) })
-	}
-	return at, d, err
+	d.Top, d.Module = at.Top, c.dir
+	return at, d, nil
 }
 
 // checkModule makes sure that the program will keep the module's state nowhere else.
@@ -186,6 +190,10 @@ func (c *command) checkModule(at shim.Location) (err error) {
 		return nil
 	}
 	return err
+}
+
+func (c *command) survey(dirs []string) (survey, error) {
+	return client.Call[survey](&client.Session{URL: c.Session.URL, Token: c.Launch.Tokens[surveyRoute]}, surveyRoute, dirs)
 }
 
 // checkEncryption refuses OpenTofu's own state encryption, in the module or in the environment.

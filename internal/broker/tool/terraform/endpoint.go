@@ -4,21 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
+	"io"
 	"net/http"
-	"path/filepath"
-	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/pillion-iac/pillion/broker"
-	"github.com/pillion-iac/pillion/internal/broker/migrate"
 	"github.com/pillion-iac/pillion/internal/broker/server"
 	"github.com/pillion-iac/pillion/internal/broker/state"
-	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/checkout"
-	"github.com/pillion-iac/pillion/internal/broker/tool/terraform/tfmodule"
-	"github.com/pillion-iac/pillion/internal/parallel"
-	"github.com/pillion-iac/pillion/internal/shell"
 	"github.com/pillion-iac/pillion/providers"
 )
 
@@ -27,23 +20,31 @@ const (
 	Route = "/terraform"
 	// OwnState is the user name under which a command reaches its own state. Any other is ENV/NAME, and gets outputs.
 	OwnState = "pillion"
+
+	// surveyRoute is for the shim, and has a bearer token of its own.
+	surveyRoute   = "/terraform-survey"
+	maxSurveySize = 128 << 20
 )
 
 func (Tool) Routes() []server.Route {
-	return []server.Route{{Path: Route, Token: func(r *http.Request) string {
-		_, password, _ := r.BasicAuth()
-		return password
-	}}}
+	return []server.Route{
+		{Path: Route, Token: func(r *http.Request) string {
+			_, password, _ := r.BasicAuth()
+			return password
+		}},
+		{Path: surveyRoute, Token: func(r *http.Request) string { return strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ") }},
+	}
 }
 
 type endpoint struct {
 	*server.Command
-	detail   detail
-	name     state.Name
-	checkNew func() error // makes sure that a state which was never written is really new
-	asking   sync.Mutex   // guards stalled, the error of a store that does not answer
-	stalled  error
-	lockIDs  sync.Map // the IDs that the program gave its own locks
+	detail  detail
+	name    state.Name
+	checked sync.Once // guards notNew, which is why a state with no resources may not be used
+	notNew  error
+	asking  sync.Mutex // guards stalled, the error of a store that does not answer
+	stalled error
+	lockIDs sync.Map // the IDs that the program gave its own locks
 }
 
 func (Tool) Serve(command *server.Command) (_ server.Endpoint, err error) {
@@ -52,24 +53,12 @@ func (Tool) Serve(command *server.Command) (_ server.Endpoint, err error) {
 		return nil, err
 	}
 	e.name, err = command.NameAfter(e.detail.Path)
-	e.checkNew = sync.OnceValue(func() error { return checkNew(e.Context(), e.Session, e.name, e.lost) })
 	return e, err
-}
-
-// lost reports whether a state's directory is gone from the checkout.
-func (e *endpoint) lost(dir string) bool {
-	switch opts := e.Options(); {
-	case opts.New:
-		return false
-	case opts.Mode == server.SharedJob:
-		return slices.Contains(e.detail.Lost, dir)
-	}
-	return !holdsModule(e.Session.File.Dir, dir)
 }
 
 func (e *endpoint) Prefetch() {
 	defer e.Session.ReadAhead(e.name)()
-	_, _ = e.get() // a failure is met again by the request
+	_, _ = e.read() // a failure is met again by the request
 }
 
 func (e *endpoint) Planned() (state.Name, state.Snapshot, error) {
@@ -99,62 +88,45 @@ func (e *endpoint) ask(call func(*state.Handle) error) error {
 	return err
 }
 
-// get returns the state. One that reads as new must not be an old one in disguise.
-func (e *endpoint) get() (snapshot state.Snapshot, err error) {
+func (e *endpoint) read() (snapshot state.Snapshot, err error) {
 	err = e.ask(func(handle *state.Handle) (err error) {
 		snapshot, err = handle.Get(e.Context())
 		return err
 	})
-	if err == nil && snapshot.IsNew() {
-		err = e.checkNew()
-	}
 	return snapshot, err
 }
 
-// checkNew checks that a state which was never written is really new: that it does not wait in the
-// old backend, and was not left under another name. Lost reports whether a state's directory is gone.
-func checkNew(ctx context.Context, session *broker.Session, fresh state.Name, lost func(dir string) bool) error {
-	if err := migrate.CheckAdopted(ctx, session, fresh.String()); err != nil || !fresh.Directory {
-		return err
-	}
-	engine, err := session.Engine()
+// get returns the state. One that has no resources when the command starts must not be an old one in disguise.
+func (e *endpoint) get() (state.Snapshot, error) {
+	snapshot, err := e.read()
 	if err != nil {
-		return err
+		return snapshot, err
 	}
-	homeless := slices.DeleteFunc(engine.Names(), func(other state.Name) bool {
-		return !other.Directory || other.Instance != fresh.Instance || other.String() == fresh.String() || !lost(other.Path)
-	})
-	return errors.Join(parallel.Map(homeless, func(old state.Name) error {
-		resources, err := countResources(ctx, engine, old)
-		found := fmt.Sprintf("still holds resources (%d)", resources)
-		if err != nil {
-			found = fmt.Sprintf("cannot be read (%v)", err)
-		} else if resources == 0 {
-			return nil
+	e.checked.Do(func() {
+		store := storeView{e.Context(), e.Session, e.name, snapshot}
+		e.notNew = store.checkAdopted()
+		// A sidecar cannot see the checkout, so there the shim has made this check.
+		if opts := e.Options(); e.notNew == nil && !opts.New && opts.Mode != server.SharedJob {
+			e.notNew = checkMoves(e.Context(), e.detail.Top, e.detail.Module, store.survey)
 		}
-		return fmt.Errorf("state %q %w, while state %q %s and has lost its directory.\nIf the directory was moved, run `%s`. If this module is new, pass --new",
-			fresh, migrate.ErrNotNew, old, found, shell.Pillion("state mv", engine.Name(), old.String(), fresh.String()))
-	})...)
+	})
+	return snapshot, e.notNew
 }
 
-// countResources counts none for a state that has been moved or ejected.
-func countResources(ctx context.Context, engine *state.Engine, name state.Name) (int, error) {
-	snapshot, err := engine.Read(ctx, name)
-	if moved, ok := errors.AsType[*state.MovedError](err); ok && !moved.Unfinished || errors.As(err, new(*state.EjectedError)) {
-		return 0, nil
+// serveSurvey answers a shim that checks for a move.
+func (e *endpoint) serveSurvey(w http.ResponseWriter, r *http.Request) error {
+	var dirs []string
+	if err := json.NewDecoder(io.LimitReader(r.Body, maxSurveySize)).Decode(&dirs); err != nil {
+		return badRequest("%w", err)
 	}
-	if err != nil || snapshot.Content == nil {
-		return 0, err
+	var answer survey
+	snapshot, err := e.read()
+	if err == nil {
+		answer, err = storeView{e.Context(), e.Session, e.name, snapshot}.survey(dirs)
 	}
-	summary, err := tfmodule.ReadSummary(snapshot.Content.Reader())
-	return summary.Resources, err
-}
-
-// holdsModule reports whether a state's directory, under root, still has a module or unit in it.
-// A move in git leaves the directory behind when ignored files are in it.
-func holdsModule(root, name string) bool {
-	if name == tfmodule.RootName {
-		name = "."
+	if err != nil {
+		// The program may not need the state, as for force-unlock. If it does, it must not get it unchecked.
+		e.checked.Do(func() { e.notNew = err })
 	}
-	return checkout.HoldsModule(filepath.Join(root, filepath.FromSlash(name)))
+	return json.NewEncoder(w).Encode(answer)
 }

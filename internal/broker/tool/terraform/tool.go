@@ -185,23 +185,27 @@ func backend(e *doctor.Exam, site *checkout.Site, withUnits, only bool) doctor.C
 	if err != nil {
 		return failed("rename the directory, or pass --state to each run", "%v", err)
 	}
-	if err := checkState(e, state.Name{Kind: tfmodule.Kind, Path: path, Directory: true}); err != nil {
+	if err := checkState(e, site.Dir, state.Name{Kind: tfmodule.Kind, Path: path, Directory: true}); err != nil {
 		return failed("do as it says, or see "+e.Command("state history", path), "%s", e.Explain(err))
 	}
 	return doctor.Check{Status: doctor.OK}
 }
 
 // checkState reads a state as a run would.
-func checkState(e *doctor.Exam, name state.Name) error {
+func checkState(e *doctor.Exam, dir string, name state.Name) error {
 	session, engine, ok := e.Runnable()
 	if !ok {
 		return nil
 	}
 	snapshot, err := engine.Read(e.Ctx, name)
-	if err != nil || !snapshot.IsNew() {
+	if err != nil {
 		return err
 	}
-	return checkNew(e.Ctx, session, name, func(dir string) bool { return !holdsModule(e.File.Dir, dir) })
+	store := storeView{e.Ctx, session, name, snapshot}
+	if err := store.checkAdopted(); err != nil {
+		return err
+	}
+	return checkMoves(e.Ctx, e.File.Dir, dir, store.survey)
 }
 
 func (Tool) Recognize(file doctor.File) string {

@@ -125,7 +125,7 @@ func migrateFromThatMisses(_ *testing.T, c cloud) {
 
 	// The state is known to be named by its directory.
 	p.Rename("live/a", "live/moved")
-	p.In("live/moved").Under("prod", "terragrunt", "plan").Says("has lost its directory", "state mv prod live/a live/moved")
+	p.In("live/moved").Under("prod", "terragrunt", "plan").Says("state mv prod live/a live/moved")
 
 	// Only the units that leave get the new backend.
 	p.Rename("live/moved", "live/a")

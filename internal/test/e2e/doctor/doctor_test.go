@@ -129,7 +129,7 @@ func TestItGoesOnPastEachFailure(t *testing.T) {
 	p.Write("copy.txt", p.Read(p.Home+"/dev.key"))
 	p.Exec("sh", "-ec", "git init -q; git add notes.md copy.txt recovery.txt local/plain local/terraform.tfstate s3").OK()
 	p.Write(p.Home+"/bashenv", "PATH=/opt/manager/bin:$PATH\n")
-	old = old.With(map[string]string{"TG_TF_PATH": "/opt/terraform-1.9", "BASH_ENV": p.Home + "/bashenv"})
+	old = old.With(map[string]string{"TG_TF_PATH": "/opt/tf", "BASH_ENV": p.Home + "/bashenv"})
 	rig.Eventually(t, "rotation is overdue", func() bool { return strings.Contains(old.Run("doctor", "dev").Stdout, "overdue") })
 
 	examine(old, "dev").fails(15).

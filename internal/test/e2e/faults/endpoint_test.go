@@ -33,7 +33,7 @@ func TestEndpointsNeedTheirToken(t *testing.T) {
 	// Each endpoint takes one of the tokens, and must refuse the others.
 	takes := map[string]string{session.URL + terraform.Route: own, credentials: tokens[2]}
 	for _, path := range []string{
-		client.PathCommands, client.PathExit, client.PathHurry, client.PathSealPlan, client.PathOpenPlan, client.PathApplyPlan, client.PathSecrets, client.PathStateDirs,
+		client.PathCommands, client.PathExit, client.PathHurry, client.PathSealPlan, client.PathOpenPlan, client.PathApplyPlan, client.PathSecrets, "/terraform-survey",
 		"/", "/control/", endpoint.StateRoute + "/.pulumi/meta.yaml", endpoint.TransitRoute + "/v1/transit/decrypt/key",
 	} {
 		takes[session.URL+strings.Replace(path, "{id}", id, 1)] = session.Token

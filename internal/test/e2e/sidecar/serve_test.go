@@ -94,11 +94,14 @@ func TestServeBesideAJob(t *testing.T) {
 	inSession(job.In("live/db"), "env; "+apply).OK().Says("uses ***", "(local-exec): "+strconv.Itoa(len(password)))
 	p.Run("state", "list", "dev").OK().Says("live/db")
 
-	// Whether a state has lost its directory is judged in the job's checkout.
+	// Whether a state has lost its module is judged in the job's checkout.
 	job.Write("live/app/main.tf", e2e.Backend+gated)
 	inSession(job.In("live/app"), "terraform init; terraform plan").OK()
 	job.Rename("live/db", "live/database")
 	inSession(job.In("live/database"), "terraform plan").Exits(125).Says("state mv dev live/db live/database")
+	job.Write("live/db/versions.tf", "terraform {}\n")
+	inSession(job.In("live/database"), "terraform plan").Exits(125).Says("state mv dev live/db live/database")
+	job.Remove("live/db")
 	job.Rename("live/database", "live/db")
 	job.Remove("pillion.yaml")
 	inSession(job.In("live/db"), "terraform version; terraform plan").Exits(125).Says("Terraform v", "PILLION_ROOT")

@@ -48,24 +48,6 @@ func TestNoFaultReadsAsAnEmptyState(t *testing.T) {
 	}
 }
 
-func TestMovedDirectory(t *testing.T) {
-	t.Parallel()
-	p := e2e.NewLocal(t, "")
-	p.In("old").Apply("dev", "terraform", e2e.Resource("value", "x"))
-	p.Rename("old", "new")
-	p.Write("old/.terraform/left-behind", "")
-	for _, tool := range e2e.Tools {
-		p.In("new").Under("dev", tool, "plan").Exits(125).Says("pillion state mv dev old new", "--new").Lacks("to add")
-	}
-	p.In("new").Run("run", "dev", "--new", "--", "tofu", "plan").OK().Says("1 to add")
-	p.In("new").Under("dev", "tofu", "plan").Exits(125).Says("pillion state mv dev old new")
-
-	p.Run("state", "mv", "dev", "old", "new").OK()
-	p.In("new").Unchanged("dev", "tofu")
-	p.Write("old/main.tf", e2e.Backend)
-	p.In("old").Under("dev", "tofu", "init").Exits(125).Says(`was moved to "new"`)
-}
-
 func TestMigrateFromWithEscapesFindsTheOldState(t *testing.T) {
 	t.Parallel()
 	p := e2e.NewLocal(t, "    migrate_from: file://old%20backend/env%3A{name}/my%20state.tfstate\n")

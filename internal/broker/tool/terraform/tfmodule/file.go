@@ -19,7 +19,13 @@ const byteOrderMark = "\xef\xbb\xbf"
 // knownBlocks lists the blocks that may be at each path. JSON spells a block as
 // it spells an attribute, so only these are found in a JSON file.
 var knownBlocks = map[string][]hcl.BlockHeaderSchema{
-	"/": {{Type: "terraform"}, {Type: "variable", LabelNames: []string{"name"}}},
+	"/": {
+		{Type: "terraform"},
+		{Type: "variable", LabelNames: []string{"name"}},
+		{Type: "resource", LabelNames: []string{"type", "name"}},
+		{Type: "module", LabelNames: []string{"name"}},
+		{Type: "moved"},
+	},
 	"/terraform/": {
 		{Type: "backend", LabelNames: []string{"type"}},
 		{Type: "state_store", LabelNames: []string{"type"}},

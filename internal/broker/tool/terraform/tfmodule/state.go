@@ -27,8 +27,8 @@ var errEnough = errors.New("the rest of the state is not needed")
 
 const (
 	stateVersion = 4
-	// maxField bounds a lineage and a number.
-	maxField = 4 << 10
+	// maxField bounds a lineage, a name and a number.
+	maxField = 64 << 10
 	// maxOutputs bounds all of a state's outputs together.
 	maxOutputs = 256 << 20
 )
@@ -48,7 +48,11 @@ func ReadSummary(r io.Reader) (broker.Summary, error) {
 		case "lineage":
 			return d.field(name, &summary.Lineage)
 		case "resources":
-			return d.array(func() error { return d.resource(&summary) })
+			return d.array(func() error {
+				resource, err := d.resource()
+				summary.Resources += resource.managed()
+				return err
+			})
 		}
 		return d.SkipValue()
 	})
@@ -169,25 +173,40 @@ func withoutContent(err error) error {
 	return notState("it is damaged near byte %d", syntax.ByteOffset)
 }
 
-// resource adds a resource's instances to the summary, if it is a managed one.
-func (d *decoder) resource(summary *broker.Summary) error {
-	mode, instances := "", 0
-	err := d.object(func(name string) error {
+// A resource is what a state says of one, without its attributes.
+type resource struct {
+	module, mode, kind, name string
+	instances                int
+}
+
+// managed counts the instances, unless they are a data source's.
+func (r resource) managed() int {
+	if r.mode != "managed" {
+		return 0
+	}
+	return r.instances
+}
+
+func (d *decoder) resource() (r resource, err error) {
+	err = d.object(func(name string) error {
 		switch name {
+		case "module":
+			return d.field(name, &r.module)
 		case "mode":
-			return d.field(name, &mode)
+			return d.field(name, &r.mode)
+		case "type":
+			return d.field(name, &r.kind)
+		case "name":
+			return d.field(name, &r.name)
 		case "instances":
 			return d.array(func() error {
-				instances++
+				r.instances++
 				return d.SkipValue()
 			})
 		}
 		return d.SkipValue()
 	})
-	if mode == "managed" {
-		summary.Resources += instances
-	}
-	return err
+	return r, err
 }
 
 // field decodes a short string or a number.
