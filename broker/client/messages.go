@@ -43,6 +43,8 @@ const (
 	AnyStates
 	// DirStates is for one that uses its directory's states. The environment's `dirs` must allow it.
 	DirStates
+	// DirOutputs is DirStates for one that needs only outputs, so the `dirs` of an environment in `reads` will also do.
+	DirOutputs
 )
 
 // A Request announces a command that is about to start.

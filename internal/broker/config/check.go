@@ -119,8 +119,6 @@ func (f *File) checkReads(env *Environment, at *place) {
 			} else {
 				at.item(i).fail("`reads` names no environment of this file")
 			}
-		case other == env:
-			at.item(i).fail("an environment always reads its own outputs; remove it from `reads`")
 		case other.State == "":
 			at.item(i).fail("`reads` names an environment that has no `state`")
 		}

@@ -48,7 +48,6 @@ var mistakes = map[string]string{
 	"state_login: [aws]":                                    "must be a mapping",
 	"allow: [{access: read, local: true, state_login: {}}]": "does nothing without `state`",
 	"reads: [prd]":                                          `did you mean "prod"?`,
-	"reads: [prod]":                                         "its own outputs",
 	"aws: {role: " + planted + "}":                          "whole ARN",
 	"aws: {token_env: $" + planted + "}":                    "name of a variable",
 	"vault: {address: 'http://vault.example'}":              "loopback only",

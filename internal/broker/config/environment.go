@@ -39,7 +39,7 @@ type Environment struct {
 	Locks string `json:"locks,omitempty"`
 	// MigrateFrom is where states were kept before, with {name} for a state's name. One found only there is an error until adopted.
 	MigrateFrom string `json:"migrate_from,omitempty"`
-	// Reads names other environments whose outputs this one may use.
+	// Reads names other environments whose outputs this one may use. With its own name, its instances may use those of its main states.
 	Reads []string `json:"reads,omitempty"`
 	// Keys are URLs of master keys. Every one wraps the data key, and any one opens it.
 	Keys []string `json:"keys,omitempty"`
@@ -123,6 +123,13 @@ func (e *Environment) Allows(relDir string) bool {
 		pattern = filepath.ToSlash(filepath.Clean(pattern))
 		// A wildcard never stands for "..".
 		return filepath.IsLocal(dir) == filepath.IsLocal(pattern) && doublestar.MatchUnvalidated(pattern, dir)
+	})
+}
+
+// ReadsAt returns the other environments in env's `reads` that allow a directory.
+func (f *File) ReadsAt(env *Environment, relDir string) []string {
+	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(env.Reads))), func(name string) bool {
+		return name == env.Name || relDir == "" || !f.Environments[name].Allows(relDir)
 	})
 }
 

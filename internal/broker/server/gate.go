@@ -30,12 +30,21 @@ func (s *Server) gate(r client.Request) error {
 		return &client.Error{Code: client.CodePlanRequired, Message: fmt.Sprintf("environment %s applies only sealed plans", env.Name)}
 	case r.Scope != client.NoStates && s.opts.NoState:
 		return errors.New("this session serves no state")
-	case r.Scope == client.DirStates && len(env.Dirs) > 0 && !s.opts.Scratch && (r.Dir == "" || !env.Allows(r.Dir)):
+	case r.Scope == client.DirStates && !s.owns(r.Dir),
+		r.Scope == client.DirOutputs && !s.owns(r.Dir) && len(s.session.File.ReadsAt(env, r.Dir)) == 0:
 		return fmt.Errorf("this directory (%q) is not among the `dirs` of environment %q, which are %q; run it in its own environment, or add it in %s",
 			r.Dir, env.Name, env.Dirs, s.session.File.Path)
 	}
 	return nil
 }
+
+func (s *Server) owns(dir string) bool {
+	env := s.session.Config
+	return len(env.Dirs) == 0 || s.opts.Scratch || dir != "" && env.Allows(dir)
+}
+
+// OwnsDir reports whether the environment's `dirs` allow the command's directory.
+func (c *Command) OwnsDir() bool { return c.server.owns(c.Request.Dir) }
 
 // NameAfter returns the state of a command whose directory gives it the name path, unless --state names another.
 func (c *Command) NameAfter(path string) (state.Name, error) {

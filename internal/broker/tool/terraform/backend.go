@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/pillion-iac/pillion/broker/client"
 	"github.com/pillion-iac/pillion/envelope"
 	"github.com/pillion-iac/pillion/internal/broker/migrate"
 	"github.com/pillion-iac/pillion/internal/broker/server"
@@ -27,8 +28,10 @@ func (e *endpoint) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case r.URL.Path == surveyRoute:
 		err = e.serveSurvey(w, r)
 	case user != OwnState && r.Method == http.MethodGet:
-		err = e.serveOutputs(w, user)
-	case user != OwnState:
+		err = e.serveRemoteState(w, user)
+	case r.Method == http.MethodGet && e.Request.Scope == client.DirOutputs:
+		err = e.serveDependency(w)
+	case user != OwnState || !e.OwnsDir():
 		err = badRequest("another module's state can only be read")
 	case r.Method == http.MethodGet:
 		err = e.serveGet(w)
@@ -163,35 +166,5 @@ func (e *endpoint) serveUnlock(w http.ResponseWriter, r *http.Request) error {
 	if errors.As(err, new(*state.LockedError)) {
 		return badRequest("%w", err)
 	}
-	return err
-}
-
-// serveOutputs gives terraform_remote_state the outputs of ENV/NAME, and nothing else of it.
-func (e *endpoint) serveOutputs(w http.ResponseWriter, user string) error {
-	environment, path, ok := strings.Cut(user, "/")
-	if !ok {
-		return badRequest("terraform_remote_state needs `config = { username = \"ENV/NAME\" }`, and has the user name %q", user)
-	}
-	engine, err := e.Session.Readable(environment)
-	if err != nil {
-		return badRequest("%w", err)
-	}
-	name := state.Name{Kind: tfmodule.Kind, Path: path}
-	if environment == e.Session.Config.Name {
-		name.Instance = e.name.Instance
-		e.Run.Touched(name)
-	}
-	snapshot, err := engine.Read(e.Context(), name)
-	if err != nil {
-		return err
-	}
-	if snapshot.Content == nil {
-		return state.Errorf(state.ErrNoState, environment, name.String(), "terraform_remote_state: %v: %q in environment %q; apply it first", state.ErrNoState, name, environment)
-	}
-	outputs, err := tfmodule.Outputs(snapshot.Content.Reader())
-	if err != nil {
-		return badRequest("state %q: %w", user, err)
-	}
-	_, err = w.Write(outputs)
 	return err
 }

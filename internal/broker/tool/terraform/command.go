@@ -35,6 +35,7 @@ type detail struct {
 	LockID string `json:"lock_id"` // what was typed after force-unlock
 	Top    string `json:"top"`     // the directory of pillion.yaml, in the command's worktree
 	Module string `json:"module"`  // the directory that the program reads
+	Output bool   `json:"output"`  // the command is `output`
 }
 
 func (t Tool) Run(s *shim.Shim) (code int, err error) {
@@ -102,7 +103,11 @@ func (c *command) runOnState() (int, error) {
 	if err := c.checkModule(at); err != nil {
 		return 0, err
 	}
-	if err := c.begin(client.Request{Scope: client.DirStates, Dir: at.Dir}, d); err != nil {
+	scope := client.DirStates
+	if d.Output = c.line.Name == "output"; c.Session.State == "" && (d.Output || c.line.Name == "init" && !c.line.Changes()) {
+		scope = client.DirOutputs
+	}
+	if err := c.begin(client.Request{Scope: scope, Dir: at.Dir}, d); err != nil {
 		return 0, err
 	}
 	if err := c.checkEncryption(); err != nil { // only now, since the variable may be one of the session's secrets

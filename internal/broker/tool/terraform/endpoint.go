@@ -57,6 +57,9 @@ func (Tool) Serve(command *server.Command) (_ server.Endpoint, err error) {
 }
 
 func (e *endpoint) Prefetch() {
+	if !e.OwnsDir() {
+		return
+	}
 	defer e.Session.ReadAhead(e.name)()
 	_, _ = e.read() // a failure is met again by the request
 }
@@ -120,6 +123,9 @@ func (e *endpoint) serveSurvey(w http.ResponseWriter, r *http.Request) error {
 		return badRequest("%w", err)
 	}
 	var answer survey
+	if !e.OwnsDir() {
+		return json.NewEncoder(w).Encode(answer)
+	}
 	snapshot, err := e.read()
 	if err == nil {
 		answer, err = storeView{e.Context(), e.Session, e.name, snapshot}.survey(dirs)
