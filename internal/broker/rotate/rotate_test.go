@@ -136,7 +136,7 @@ func TestAnOldBranchCannotChangeTheKeys(t *testing.T) {
 		const inUse = "mem://second age:recovery"
 
 		f.configure(f.Key)
-		says(t, errOf(state.Open(t.Context(), f.Options)), "another branch")
+		says(t, errOf(state.Open(t.Context(), f.Options)), "merge the branch")
 
 		f.configure(f.Key, next)
 		time.Sleep(month)
