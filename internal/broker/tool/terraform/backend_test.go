@@ -113,7 +113,8 @@ func TestANewNameIsRefusedWhileItsResourcesAreInAStateThatHasLostItsModule(t *te
 		s.Write("old/main.tf", c.old)
 		s.Write("new/main.tf", c.fresh)
 		b, end := s.begin("new")
-		if reply := b.want(t, c.status, http.MethodGet, ""); c.status != http.StatusNoContent {
+		reply := b.want(t, c.status, http.MethodGet, "")
+		if c.status != http.StatusNoContent {
 			must.Say(t, reply, "pillion state mv dev old new")
 			b.want(t, c.status, "LOCK", "{}")
 		}

@@ -103,8 +103,9 @@ func (c *command) runOnState() (int, error) {
 	if err := c.checkModule(at); err != nil {
 		return 0, err
 	}
+	d.Output = c.line.Name == "output"
 	scope := client.DirStates
-	if d.Output = c.line.Name == "output"; c.Session.State == "" && (d.Output || c.line.Name == "init" && !c.line.Changes()) {
+	if c.Session.State == "" && (d.Output || c.line.Name == "init" && !c.line.Changes()) {
 		scope = client.DirOutputs
 	}
 	if err := c.begin(client.Request{Scope: scope, Dir: at.Dir}, d); err != nil {

@@ -77,7 +77,8 @@ func (v storeView) survey(dirs []string) (survey, error) {
 		}
 		if _, wanted := slices.BinarySearch(dirs, other.Dir); wanted {
 			addresses, err := v.addressesOf(engine, name)
-			if other.Addresses = addresses; err != nil {
+			other.Addresses = addresses
+			if err != nil {
 				other.Unreadable = err.Error()
 			}
 		}
