@@ -10,6 +10,7 @@ import (
 
 	"github.com/pillion-iac/pillion/envelope"
 	"github.com/pillion-iac/pillion/internal/broker/state"
+	"github.com/pillion-iac/pillion/internal/parallel"
 )
 
 // A Format is one tool's kind of state.
@@ -45,6 +46,41 @@ func (s *Session) CheckName(name state.Name) error {
 		}
 	}
 	return name.Check()
+}
+
+// SpentStates returns an instance's states. It fails if there are none, or if any still holds resources.
+func (s *Session) SpentStates(ctx context.Context, engine *state.Engine, instance string) ([]state.Name, error) {
+	names := slices.DeleteFunc(engine.Names(), func(name state.Name) bool { return name.Instance != instance })
+	var spent []state.Name
+	var refusals []error
+	for i, err := range parallel.Map(names, func(name state.Name) error { return s.checkSpent(ctx, engine, name) }) {
+		if err == nil {
+			spent = append(spent, names[i])
+		} else if !errors.Is(err, state.ErrNoState) {
+			refusals = append(refusals, err)
+		}
+	}
+	if len(spent) == 0 && len(refusals) == 0 {
+		return nil, state.Errorf(state.ErrNoState, s.Config.Name, "", "instance %q has no state in environment %q", instance, s.Config.Name)
+	}
+	return spent, errors.Join(refusals...)
+}
+
+func (s *Session) checkSpent(ctx context.Context, engine *state.Engine, name state.Name) error {
+	snapshot, err := engine.Read(ctx, name)
+	switch moved, isMoved := errors.AsType[*state.MovedError](err); {
+	case isMoved && !moved.Unfinished, errors.As(err, new(*state.EjectedError)):
+		return nil
+	case err != nil:
+		return err
+	case snapshot.Content == nil:
+		return state.ErrNoState
+	}
+	_, summary, err := s.Identify(name, snapshot.Content)
+	if err == nil && summary.Resources > 0 {
+		return fmt.Errorf("state %q still holds resources (%d), so nothing was removed; destroy them or, to forget them, remove that state by its name", name, summary.Resources)
+	}
+	return err
 }
 
 // ErrReservedName means that a state's name belongs to something else.

@@ -79,7 +79,7 @@ func hintFor(err error) string {
 		if err.Unfinished {
 			return "Run `" + shell.Pillion("state mv", err.Environment, err.From, err.To) + "` again."
 		}
-		return fill("To use the old name again, free it with `pillion state rm ENV NAME`.", err.Environment, err.From)
+		return fill("If the module was moved on another branch, merge that. Only if this is another module, free the name with `pillion state rm ENV NAME`; its next plan then creates everything.", err.Environment, err.From)
 	}
 	switch {
 	case errors.Is(err, client.ErrNoSession):

@@ -83,7 +83,7 @@ func inherit(cmd *cobra.Command, environment string, flags *client.Flags) error 
 		return err
 	}
 	if outer.State != "" && !cmd.Flags().Changed("state") {
-		return fmt.Errorf("the session around this run names its state %q, and this run would use another; pass --state again, or --state '' for the directory's own", outer.State)
+		return fmt.Errorf("the session around this run names its state %q, and this run would use another; leave out `pillion run`, since that session serves the tool, or pass --state '' for the directory's own state", outer.State)
 	}
 	if !cmd.Flags().Changed("instance") {
 		flags.Instance = outer.Instance

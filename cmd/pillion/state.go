@@ -21,8 +21,6 @@ import (
 	"github.com/pillion-iac/pillion/internal/broker/config"
 	"github.com/pillion-iac/pillion/internal/broker/state"
 	"github.com/pillion-iac/pillion/internal/console"
-	"github.com/pillion-iac/pillion/internal/parallel"
-	"github.com/pillion-iac/pillion/internal/shell"
 )
 
 func (a *app) stateCommand() *cobra.Command {
@@ -218,44 +216,6 @@ func (a *app) stateMove() *cobra.Command {
 		}
 		return err
 	})
-}
-
-func (a *app) stateRemove() *cobra.Command {
-	remove := func(t task, engine *state.Engine, name state.Name, _ []string) error {
-		err := engine.Remove(t.ctx, name, t.run.Holder("state rm"))
-		if err == nil {
-			t.run.Touched(name)
-			console.Say("state %s is removed, and no resource was destroyed; `pillion state restore` brings it back for %s", name, count(t.session.Config.History.Days, "day"))
-		}
-		return err
-	}
-	cmd := a.onState("rm ENV NAME", "Make a state read as empty; its history stays for history.days", config.Write, remove)
-	instance := cmd.Flags().String("instance", "", "remove every state of the instance `NAME`, in place of one state")
-	removeOne := cmd.RunE
-	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		switch {
-		case !cmd.Flags().Changed("instance"):
-			return takes(2, 2)(cmd, args)
-		case *instance == "": // as from a variable that is not set
-			return usageError(cmd, "--instance is empty")
-		}
-		return takes(1, 1)(cmd, args)
-	}
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if *instance == "" {
-			return removeOne(cmd, args)
-		}
-		return a.inState(cmd, args[0], config.Write, func(t task, engine *state.Engine) error {
-			names := slices.DeleteFunc(engine.Names(), func(name state.Name) bool { return name.Instance != *instance })
-			outcomes := slices.DeleteFunc(parallel.Map(names, func(name state.Name) error { return remove(t, engine, name, nil) }),
-				func(err error) bool { return errors.Is(err, state.ErrNoState) })
-			if len(outcomes) == 0 {
-				return fmt.Errorf("instance %q has no state in environment %q; `%s` shows those that exist", *instance, args[0], shell.Pillion("state list", args[0]))
-			}
-			return errors.Join(outcomes...)
-		})
-	}
-	return cmd
 }
 
 func (a *app) stateUnlock() *cobra.Command {

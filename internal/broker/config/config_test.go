@@ -233,3 +233,20 @@ func TestAnAssertionIsNoIdentityToAnAllowList(t *testing.T) {
 	equal(t, listed.IdentityVariables(), []string{"JWT"})
 	equal(t, listed.TokenVariables(), []string{"JWT", "SAML"})
 }
+
+func TestOwnersOfADirectory(t *testing.T) {
+	text := "environments:\n"
+	for name, settings := range map[string]string{
+		"open": "reads: [open, net, any]", "limited": "reads: [net, any], dirs: [app, net/own]", "net": "dirs: [net/**]", "any": "",
+	} {
+		text += fmt.Sprintf("  %s: {state: file://%[1]s, keys: [file://key], %s}\n", name, settings)
+	}
+	file := mustLoad(t, text)
+	for _, c := range []struct{ environment, dir, owner string }{
+		{"open", "app", "open"}, {"open", "", "open"}, {"open", "net/eu", "net"},
+		{"limited", "app", "limited"}, {"limited", "net/own", "limited"}, {"limited", "net/eu", "net"}, {"limited", "other", "any"},
+		{"net", "app", ""},
+	} {
+		equal(t, strings.Join(file.Owners(file.Environments[c.environment], c.dir), " "), c.owner)
+	}
+}

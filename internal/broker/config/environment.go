@@ -126,11 +126,25 @@ func (e *Environment) Allows(relDir string) bool {
 	})
 }
 
-// ReadsAt returns the other environments in env's `reads` that allow a directory.
-func (f *File) ReadsAt(env *Environment, relDir string) []string {
-	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(env.Reads))), func(name string) bool {
-		return name == env.Name || relDir == "" || !f.Environments[name].Allows(relDir)
-	})
+// Owners returns whose directory relDir is, among env and the environments in its `reads`: env's own `dirs`
+// come first, then the others', and then those that have none. An empty relDir matches no `dirs`.
+func (f *File) Owners(env *Environment, relDir string) []string {
+	lists := func(e *Environment) bool { return len(e.Dirs) > 0 && relDir != "" && e.Allows(relDir) }
+	var listing, unlimited []string
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(env.Reads))) {
+		if other := f.Environments[name]; lists(other) {
+			listing = append(listing, name)
+		} else if len(other.Dirs) == 0 {
+			unlimited = append(unlimited, name)
+		}
+	}
+	switch {
+	case lists(env), len(listing) == 0 && len(env.Dirs) == 0:
+		return []string{env.Name}
+	case len(listing) > 0:
+		return listing
+	}
+	return unlimited
 }
 
 // TradesToken reports whether a login, the state's included, needs the job's token.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/pillion-iac/pillion/broker/client"
@@ -30,21 +31,36 @@ func (s *Server) gate(r client.Request) error {
 		return &client.Error{Code: client.CodePlanRequired, Message: fmt.Sprintf("environment %s applies only sealed plans", env.Name)}
 	case r.Scope != client.NoStates && s.opts.NoState:
 		return errors.New("this session serves no state")
-	case r.Scope == client.DirStates && !s.owns(r.Dir),
-		r.Scope == client.DirOutputs && !s.owns(r.Dir) && len(s.session.File.ReadsAt(env, r.Dir)) == 0:
-		return fmt.Errorf("this directory (%q) is not among the `dirs` of environment %q, which are %q; run it in its own environment, or add it in %s",
-			r.Dir, env.Name, env.Dirs, s.session.File.Path)
+	case r.Scope == client.DirStates || r.Scope == client.DirOutputs:
+		return s.gateDir(r)
 	}
 	return nil
 }
 
-func (s *Server) owns(dir string) bool {
-	env := s.session.Config
-	return len(env.Dirs) == 0 || s.opts.Scratch || dir != "" && env.Allows(dir)
+func (s *Server) gateDir(r client.Request) error {
+	env, owners := s.session.Config, s.owners(r.Dir)
+	switch {
+	case slices.Contains(owners, env.Name), r.Scope == client.DirOutputs && len(owners) > 0:
+		return nil
+	case len(env.Dirs) == 0:
+		return fmt.Errorf("this directory (%q) is among the `dirs` of environment %q, which %q only reads; run it there or, if %[3]q has a state of its own here, give that one `dirs` too, in %s",
+			r.Dir, owners[0], env.Name, s.session.File.Path)
+	}
+	return fmt.Errorf("this directory (%q) is not among the `dirs` of environment %q, which are %q; run it in its own environment, or add it in %s",
+		r.Dir, env.Name, env.Dirs, s.session.File.Path)
 }
 
-// OwnsDir reports whether the environment's `dirs` allow the command's directory.
-func (c *Command) OwnsDir() bool { return c.server.owns(c.Request.Dir) }
+func (s *Server) owners(dir string) []string {
+	if s.opts.Scratch {
+		return []string{s.session.Config.Name}
+	}
+	return s.session.File.Owners(s.session.Config, dir)
+}
+
+// Owners returns the environments whose directory the command is in.
+func (c *Command) Owners() []string { return c.server.owners(c.Request.Dir) }
+
+func (c *Command) OwnsDir() bool { return slices.Contains(c.Owners(), c.Session.Config.Name) }
 
 // NameAfter returns the state of a command whose directory gives it the name path, unless --state names another.
 func (c *Command) NameAfter(path string) (state.Name, error) {

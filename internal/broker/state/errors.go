@@ -79,7 +79,7 @@ func (e *MovedError) Error() string {
 	if e.Unfinished {
 		return fmt.Sprintf("the move of state %q to %q is not finished", e.From, e.To)
 	}
-	return fmt.Sprintf("state %q was moved to %q, so the old name is closed; use the new one", e.From, e.To)
+	return fmt.Sprintf("state %q was moved to %q, so the old name is closed", e.From, e.To)
 }
 
 // An EjectedError says that a state has left Pillion. Version is that of its tombstone.

@@ -213,8 +213,8 @@ func (c *command) checkEncryption() error {
 	}
 	encrypts, err := tfmodule.VariableEncryptsState(c.Getenv("TF_ENCRYPTION"))
 	if encrypts {
-		return errors.New("TF_ENCRYPTION turns on OpenTofu's own state encryption, " + effect + "; remove its `state` block. " +
-			"If Pillion already holds a state that was written so, first apply once with the method `unencrypted`, and the present one as its `fallback`")
+		return errors.New("TF_ENCRYPTION turns on OpenTofu's own state encryption, " + effect + ". " +
+			"If Pillion already holds a state that was written so, first apply once with the method `unencrypted`, and the present one as its `fallback`. Then remove the `state` block")
 	}
 	return err
 }

@@ -56,11 +56,8 @@ func (v storeView) checkAdopted() error {
 
 // survey lists the neighbours. It reads the addresses of those in dirs.
 func (v storeView) survey(dirs []string) (survey, error) {
-	if !v.name.Directory || v.own.Content != nil && v.own.Content.Size() > maxBlankSize {
+	if !v.name.Directory || !hasNoResources(v.own) {
 		return survey{}, nil
-	}
-	if addresses, err := addressesIn(v.own); err != nil || len(addresses) > 0 {
-		return survey{}, nil //nolint:nilerr // the program reports a state that it cannot parse
 	}
 	engine, err := v.session.Engine()
 	if err != nil {
@@ -99,6 +96,14 @@ func (v storeView) addressesOf(engine *state.Engine, name state.Name) ([]string,
 	return addressesIn(snapshot)
 }
 
+func hasNoResources(snapshot state.Snapshot) bool {
+	if snapshot.Content != nil && snapshot.Content.Size() > maxBlankSize {
+		return false
+	}
+	addresses, err := addressesIn(snapshot)
+	return err == nil && len(addresses) == 0
+}
+
 func addressesIn(snapshot state.Snapshot) ([]string, error) {
 	if snapshot.Content == nil {
 		return nil, nil
@@ -134,7 +139,27 @@ func checkMoves(ctx context.Context, top, moduleDir string, ask func(dirs []stri
 	if err != nil {
 		return err
 	}
-	return errors.Join(parallel.Map(found.Others, func(other neighbour) error { return found.checkMove(ctx, top, declared, other) })...)
+	refusals := parallel.Map(found.Others, func(other neighbour) error { return found.checkMove(ctx, top, declared, other) })
+	var suspects []string
+	for i, refusal := range refusals {
+		if refusal != nil {
+			suspects = append(suspects, found.Others[i].Name)
+		}
+	}
+	if len(suspects) > 1 { // as when modules of one kind are moved together, and the wrong state would have its resources replaced
+		return fmt.Errorf("state %q %w, while the states %q have lost their modules, and hold resources that this one declares.\n"+
+			"Find the one whose module was moved here, and check that this module declares all of its resources. Then run %s with that one as OLD. If this module is new, pass --new",
+			found.Name, migrate.ErrNotNew, suspects, found.moveCommand("OLD"))
+	}
+	return errors.Join(refusals...)
+}
+
+func (s survey) moveCommand(from string) string {
+	move := "`" + shell.Pillion("state mv", s.Environment, from, s.Name) + "`"
+	if s.Written {
+		return "`" + shell.Pillion("state rm", s.Environment, s.Name) + "` and then " + move
+	}
+	return move
 }
 
 func (s survey) checkMove(ctx context.Context, top string, declared []string, other neighbour) error {
@@ -143,10 +168,7 @@ func (s survey) checkMove(ctx context.Context, top string, declared []string, ot
 		return nil
 	}
 	const ifNew = "If this module is new, pass --new"
-	move := "`" + shell.Pillion("state mv", s.Environment, other.Name, s.Name) + "`"
-	if s.Written {
-		move = "`" + shell.Pillion("state rm", s.Environment, s.Name) + "` and then " + move
-	}
+	move := s.moveCommand(other.Name)
 	partly := len(shared) < len(other.Addresses)
 	var evidence string
 	switch vacancy := checkout.VacancyOf(ctx, top, other.Dir); {

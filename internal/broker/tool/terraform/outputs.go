@@ -1,6 +1,7 @@
 package terraform
 
 import (
+	"encoding/json"
 	"io"
 	"net/http"
 	"slices"
@@ -24,57 +25,64 @@ func (e *endpoint) serveRemoteState(w http.ResponseWriter, user string) error {
 }
 
 // serveDependency answers `init` and `output`, by which Terragrunt reads a dependency. An empty
-// state would make it use the mock outputs, so a directory of another environment gets that one's.
+// state would make it use the mock outputs, so none is served in place of another environment's.
 func (e *endpoint) serveDependency(w http.ResponseWriter) error {
-	own, path := e.Session.Config, e.name.Path
 	if e.OwnsDir() {
-		if snapshot, err := e.read(); !e.detail.Output || err != nil || snapshot.Content != nil {
-			return e.serveGet(w)
-		}
+		return e.serveOwnDependency(w)
 	}
-	claimants := e.claimants()
-	// named reports whether another environment lists the directory, and does not merely allow any.
-	named := func(environment string) bool {
-		return environment != own.Name && len(e.Session.File.Environments[environment].Dirs) > 0
+	owners := e.Owners()
+	if len(owners) > 1 {
+		return badRequest("the directory %q could belong to any of the environments %q; make their `dirs` say which, in %s", e.Request.Dir, owners, e.Session.File.Path)
 	}
-	var holders []string
-	var held state.Snapshot
-	for _, environment := range claimants {
-		snapshot, err := e.readOther(environment, path)
+	snapshot, err := e.readOther(owners[0], e.name.Path)
+	if err != nil {
+		return err
+	}
+	if isBlank(snapshot) {
+		snapshot.Content = nil
+	}
+	return writeOutputs(w, owners[0], e.name.Path, snapshot)
+}
+
+func (e *endpoint) serveOwnDependency(w http.ResponseWriter) error {
+	own, path := e.Session.Config, e.name.Path
+	if snapshot, err := e.read(); !e.detail.Output || err != nil || !isBlank(snapshot) {
+		return e.serveGet(w)
+	}
+	if e.fallsBack() {
+		main, err := e.readOther(own.Name, path)
 		if err != nil {
 			return err
 		}
-		if snapshot.Content != nil {
-			holders, held = append(holders, environment), snapshot
-		}
-		if snapshot.Content != nil && environment == own.Name {
-			break
+		if !isBlank(main) {
+			return writeOutputs(w, own.Name, path, main)
 		}
 	}
-	switch {
-	case len(holders) == 0 && e.OwnsDir() && !slices.ContainsFunc(claimants, named):
-		return e.serveGet(w)
-	case len(holders) == 0:
-		return writeOutputs(w, strings.Join(claimants, " or "), path, held)
-	case len(holders) > 1:
-		return badRequest("the environments %q all have a state %q; make their `dirs` in %s say which one owns that directory", holders, path, e.Session.File.Path)
-	case holders[0] != own.Name && e.OwnsDir() && !named(holders[0]):
-		return badRequest("environment %q has no state %q, and %q, which it reads, has one; give the one that owns that directory `dirs` in %s",
-			own.Name, path, holders[0], e.Session.File.Path)
+	for _, other := range own.Reads {
+		if other == own.Name || len(own.Dirs) > 0 || len(e.Session.File.Environments[other].Dirs) > 0 {
+			continue
+		}
+		snapshot, err := e.readOther(other, path)
+		if err != nil {
+			return err
+		}
+		if !isBlank(snapshot) {
+			return badRequest("environment %q has no state %q, and %q, which it reads, has one; give the one that owns that directory `dirs`, in %s", own.Name, path, other, e.Session.File.Path)
+		}
 	}
-	return writeOutputs(w, holders[0], path, held)
+	return e.serveGet(w)
 }
 
-// claimants returns the environments in `reads` whose outputs the command's directory may stand for. The session's own comes first.
-func (e *endpoint) claimants() (names []string) {
-	own := e.Session.Config
-	if e.OwnsDir() && e.fallsBack() {
-		names = append(names, own.Name)
+// isBlank reports whether a state has neither resources nor outputs: it was never applied, or has been destroyed.
+func isBlank(snapshot state.Snapshot) bool {
+	if snapshot.Content == nil {
+		return true
 	}
-	if e.OwnsDir() && len(own.Dirs) > 0 {
-		return names
+	if !hasNoResources(snapshot) {
+		return false
 	}
-	return append(names, e.Session.File.ReadsAt(own, e.Request.Dir)...)
+	var parsed struct{ Outputs map[string]json.RawMessage }
+	return json.NewDecoder(snapshot.Content.Reader()).Decode(&parsed) == nil && len(parsed.Outputs) == 0
 }
 
 // fallsBack reports whether the command is in an instance that reads the main states where it has none.
@@ -95,7 +103,7 @@ func (e *endpoint) readOther(environment, path string) (state.Snapshot, error) {
 	}
 	name.Instance = e.name.Instance
 	snapshot, err := engine.Read(e.Context(), name)
-	if err == nil && snapshot.Content == nil && e.fallsBack() {
+	if err == nil && e.fallsBack() && isBlank(snapshot) {
 		name.Instance = ""
 		snapshot, err = engine.Read(e.Context(), name)
 	}

@@ -21,7 +21,20 @@ func TestMovedDirectory(t *testing.T) {
 	p.Run("state", "mv", "dev", "old", "new").OK()
 	p.In("new").Unchanged("dev", "tofu")
 	p.Write("old/main.tf", e2e.Backend)
-	p.In("old").Under("dev", "tofu", "init").Exits(125).Says(`was moved to "new"`)
+	p.In("old").Under("dev", "tofu", "init").Exits(125).Says(`was moved to "new"`, "merge")
+	p.Run("state", "rm", "dev", "old").OK().Says("is free").Lacks("restore")
+}
+
+func TestModulesThatMoveTogetherAreNotGivenEachOthersState(t *testing.T) {
+	t.Parallel()
+	p := e2e.NewLocal(t, "")
+	for _, region := range []string{"eu", "us"} {
+		p.In("live/"+region).Apply("dev", "tofu", e2e.Resource("db", region))
+	}
+	p.Rename("live", "envs")
+	p.In("envs/us").Under("dev", "tofu", "plan").Exits(125).Says(`["live/eu" "live/us"]`, "state mv dev OLD envs/us")
+	p.Run("state", "mv", "dev", "live/us", "envs/us").OK()
+	p.In("envs/eu").Under("dev", "tofu", "plan").Exits(125).Says("state mv dev live/eu envs/eu")
 }
 
 func TestMovedModuleThatLeavesFilesOrTakesADestroyedName(t *testing.T) {

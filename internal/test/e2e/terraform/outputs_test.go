@@ -40,8 +40,13 @@ func TestADependencyInAnotherEnvironmentIsNeverMocked(t *testing.T) {
 			app.Under("dev", "terragrunt", "apply", "-auto-approve").OK().Says(`got = "real"`)
 			p.Remove("shared/net/.terragrunt-cache")
 			app.Under("dev", "terragrunt", "plan", "-detailed-exitcode").OK()
-			net.Under("dev", "terragrunt", "state", "pull").Lacks("inside-the-state")
+			net.Under("dev", "terragrunt", "state", "pull").Exits(125).Says("`dirs`").Lacks("inside-the-state")
+			net.Under("dev", "terragrunt", "apply", "-auto-approve").Exits(125).Says("`dirs`")
 			p.Run("state", "list", "dev").OK().Lacks("shared/net")
+
+			net.Under("shared", "terragrunt", "destroy", "-auto-approve").OK()
+			app.Under("dev", "terragrunt", "plan").Exits(125).Says("apply it first").Lacks(`"mock"`)
+			net.Under("shared", "terragrunt", "apply", "-auto-approve").OK()
 
 			// Without the owner's `dirs`, nothing says that dev should not have a network of its own.
 			p.Write("pillion.yaml", strings.NewReplacer("    dirs: [shared/**]\n", "", "    dirs: [live/**]\n", "").Replace(p.Read("pillion.yaml")))
@@ -73,6 +78,10 @@ output "got" { value = data.terraform_remote_state.net.outputs.id }
 	review("mr-1", "app", apply).Says(`got = "own"`)
 	review("mr-10", "app", apply).Says(`got = "main"`)
 
+	p.Run("state", "rm", "dev", "--instance", "mr-1").Exits(1).Says(`"mr-1/net" still holds resources`)
+	review("mr-1", "app", "tofu output -raw got").Prints("own")
+	review("mr-1", "net", "tofu destroy -auto-approve")
+	review("mr-1", "app", apply).Says(`got = "main"`)
 	p.Run("state", "rm", "dev", "--instance", "mr-1").OK().Says("mr-1/app", "mr-1/net").Lacks("mr-10")
 	p.Run("state", "rm", "dev", "--instance", "mr-1").Exits(1).Says("no state")
 	p.Run("state", "rm", "dev", "--instance", "").Exits(1).Says("--instance")

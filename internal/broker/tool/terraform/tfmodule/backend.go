@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -99,10 +100,14 @@ type Settings map[string]any
 
 // Text returns a setting as it would be typed, or "" if it is not set.
 func (s Settings) Text(name string) string {
-	if s[name] == nil {
+	switch value := s[name].(type) {
+	case nil:
 		return ""
+	case float64: // never with an exponent
+		return strconv.FormatFloat(value, 'f', -1, 64)
+	default:
+		return fmt.Sprint(value)
 	}
-	return fmt.Sprint(s[name])
 }
 
 // UnmarshalJSON leaves out nulls, which the tools write for all that is not set.

@@ -110,3 +110,9 @@ func TestHCLKeepsTextAsText(t *testing.T) {
 		}
 	}
 }
+
+func TestALongNumberIsSpeltOut(t *testing.T) {
+	if got := (tfmodule.Settings{"key": 20270102.0}).Text("key"); got != "20270102" {
+		t.Errorf("got %q", got)
+	}
+}
