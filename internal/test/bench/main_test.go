@@ -49,7 +49,7 @@ func TestMain(m *testing.M) {
 // build makes pillion as a release does, and returns the path of the helper.
 var build = sync.OnceValues(func() (string, error) {
 	dir := filepath.Join(rig.Root(), ".tools", "bench")
-	cmd := exec.Command("go", "build", "-trimpath", "-ldflags", "-s -w", "-o", dir+"/", "./internal/bench/helper")
+	cmd := exec.Command("go", "build", "-trimpath", "-ldflags", "-s -w", "-o", dir+"/", "./internal/test/bench/helper")
 	cmd.Dir = rig.Root()
 	if *binary == "" {
 		cmd.Args = append(cmd.Args, "./cmd/pillion")
