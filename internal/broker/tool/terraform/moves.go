@@ -90,25 +90,15 @@ func (v storeView) addressesOf(engine *state.Engine, name state.Name) ([]string,
 	if moved, ok := errors.AsType[*state.MovedError](err); ok && !moved.Unfinished || errors.As(err, new(*state.EjectedError)) {
 		return nil, nil
 	}
-	if err != nil {
+	if err != nil || snapshot.Content == nil {
 		return nil, err
 	}
-	return addressesIn(snapshot)
+	return tfmodule.StateAddresses(snapshot.Content.Reader())
 }
 
 func hasNoResources(snapshot state.Snapshot) bool {
-	if snapshot.Content != nil && snapshot.Content.Size() > maxBlankSize {
-		return false
-	}
-	addresses, err := addressesIn(snapshot)
-	return err == nil && len(addresses) == 0
-}
-
-func addressesIn(snapshot state.Snapshot) ([]string, error) {
-	if snapshot.Content == nil {
-		return nil, nil
-	}
-	return tfmodule.StateAddresses(snapshot.Content.Reader())
+	content := snapshot.Content
+	return content == nil || content.Size() <= maxBlankSize && tfmodule.HasNoResources(content.Reader())
 }
 
 // checkMoves fails if the module in moduleDir has no resources in its state, and declares some that

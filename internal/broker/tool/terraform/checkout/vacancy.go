@@ -26,16 +26,10 @@ const (
 	Unexplained Vacancy = "unexplained"
 )
 
-// Vacant reports whether dir holds neither a unit, nor a module with resources.
+// Vacant reports whether dir holds neither a module with resources, nor a unit.
 func Vacant(dir string) bool {
-	if !HoldsModule(dir) {
-		return true
-	}
-	if files.Exists(filepath.Join(dir, unitFile)) || files.Exists(filepath.Join(dir, unitFile+".json")) {
-		return false
-	}
-	module, err := tfmodule.Load(dir, true)
-	return err == nil && !module.HasResources()
+	unit := filepath.Join(dir, unitFile)
+	return !tfmodule.DeclaresResources(dir) && !files.Exists(unit) && !files.Exists(unit+".json")
 }
 
 // VacancyOf explains the vacant directory with the slash path dir from top.

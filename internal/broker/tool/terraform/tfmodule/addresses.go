@@ -3,6 +3,8 @@ package tfmodule
 import (
 	"bytes"
 	"io"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -41,37 +43,58 @@ func (b *Block) address() string {
 	return ""
 }
 
-// HasResources reports whether the module declares a resource or calls a module. It seldom has to parse a file.
-func (m *Module) HasResources() bool {
-	for _, s := range m.sources {
-		for line := range bytes.Lines(s.text) {
+// DeclaresResources reports whether the module in dir may declare a resource or call a module. It seldom has to parse a file.
+func DeclaresResources(dir string) bool {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if !IsModuleFile(entry.Name()) {
+			continue
+		}
+		text, _ := os.ReadFile(filepath.Join(dir, entry.Name())) // Load reports a failure
+		for line := range bytes.Lines(text) {
 			if bytes.HasPrefix(line, []byte(`resource "`)) || bytes.HasPrefix(line, []byte(`module "`)) {
 				return true
 			}
 		}
 	}
-	addresses, err := m.Addresses()
+	module, err := Load(dir, true)
+	if err != nil {
+		return len(entries) > 0
+	}
+	addresses, err := module.Addresses()
 	return len(addresses) > 0 || err != nil
 }
 
 // StateAddresses returns the sorted addresses of the managed resources in the state that r holds.
 func StateAddresses(r io.Reader) ([]string, error) {
 	var addresses []string
+	err := eachManaged(r, func(found resource) error {
+		addresses = append(addresses, found.address())
+		return nil
+	})
+	slices.Sort(addresses)
+	return slices.Compact(addresses), err
+}
+
+// HasNoResources reports whether r holds a state without a managed resource. It reads no further than the first.
+func HasNoResources(r io.Reader) bool {
+	return eachManaged(r, func(resource) error { return errEnough }) == nil
+}
+
+func eachManaged(r io.Reader, visit func(resource) error) error {
 	d := newDecoder(r)
-	err := d.state(func(name string) error {
+	return d.state(func(name string) error {
 		if name != "resources" {
 			return d.SkipValue()
 		}
 		return d.array(func() error {
-			resource, err := d.resource()
-			if resource.managed() > 0 {
-				addresses = append(addresses, resource.address())
+			found, err := d.resource()
+			if err != nil || found.managed() == 0 {
+				return err
 			}
-			return err
+			return visit(found)
 		})
 	})
-	slices.Sort(addresses)
-	return slices.Compact(addresses), err
 }
 
 func (r resource) address() string {

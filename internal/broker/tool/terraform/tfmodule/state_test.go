@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -153,6 +154,22 @@ func BenchmarkReadSummary(b *testing.B) {
 	for b.Loop() {
 		if _, err := tfmodule.ReadSummary(bytes.NewReader(text)); err != nil {
 			b.Fatal(err)
+		}
+	}
+}
+
+func TestStateAddresses(t *testing.T) {
+	const start = `{"version":4,"resources":[{"mode":"data","type":"d","name":"n","instances":[{}]},{"mode":"managed","type":"t","name":"none","instances":[]}`
+	const full = start + `,{"mode":"managed","type":"t","name":"n","instances":[{},{}]},
+		{"module":"module.db[\"a.b\"].module.inner","mode":"managed","type":"t","name":"n","instances":[{}]},
+		{"module":"module.db","mode":"managed","type":"t","name":"m","instances":[{}]}]}`
+	addresses, err := tfmodule.StateAddresses(strings.NewReader(full))
+	if err != nil || !slices.Equal(addresses, []string{"module.db", "t.n"}) {
+		t.Errorf("got %q, %v", addresses, err)
+	}
+	for text, none := range map[string]bool{start + "]}": true, full: false, start: false} {
+		if tfmodule.HasNoResources(strings.NewReader(text)) != none {
+			t.Errorf("want %t for %s", none, text)
 		}
 	}
 }
