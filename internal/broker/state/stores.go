@@ -3,6 +3,7 @@ package state
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync"
 	"time"
 
@@ -49,6 +50,7 @@ func getIndex(ctx context.Context, store providers.Store, key string, limit int6
 	}
 	readingLargeIndex.Lock()
 	defer readingLargeIndex.Unlock()
+	runtime.GC() // on a busy machine the collector falls behind, and the earlier ones would pile up
 	return store.Get(ctx, key, limit)
 }
 
